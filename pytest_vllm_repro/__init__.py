@@ -1,0 +1,1 @@
+"""Reproducible vLLM integration tests."""

@@ -1,0 +1,1 @@
+"""From a build spec to a Python environment with that vLLM in it."""

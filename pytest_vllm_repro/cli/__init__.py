@@ -1,0 +1,1 @@
+"""The `vllm-repro` command: one module per subcommand."""

@@ -1,0 +1,1 @@
+"""What devices a host has, what a test needs, and who holds them."""

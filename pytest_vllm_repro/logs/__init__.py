@@ -1,0 +1,1 @@
+"""From log text to a root cause."""

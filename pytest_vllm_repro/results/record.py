@@ -1,0 +1,70 @@
+"""One line of `results.jsonl`. Readers keep fields that they do not know."""
+
+from typing import Literal, NotRequired, TypedDict
+
+FORMAT = 1
+
+VerdictName = Literal["skipped", "blocked", "reproduced", "failed", "clean"]
+RoleName = Literal["trigger", "control", "workaround", "plain"]
+
+
+class CauseRecord(TypedDict):
+    exception: str
+    message: str
+    frames: NotRequired[list[str]]  # "file:line in function", outermost first
+    process: NotRequired[str | None]
+
+
+class BuildRecord(TypedDict):
+    id: str | None  # null when the test ended before the build was installed
+    spec: str
+    version: str | None
+    platform: NotRequired[str]  # cpu, cuda or rocm
+    release: NotRequired[bool]
+    commit: NotRequired[str | None]
+    committed: NotRequired[str | None]  # UTC time of the commit
+    published: NotRequired[str | None]  # UTC time of the upload
+
+
+class HardwareRecord(TypedDict):
+    label: str  # "H100 (sm_90)", "cpu"
+    count: NotRequired[int]
+    name: NotRequired[str | None]
+    driver: NotRequired[str | None]
+    cuda: NotRequired[str | None]
+
+
+class BugRecord(TypedDict):
+    title: str
+    url: str
+    flaky: bool
+
+
+class Record(TypedDict):
+    format: int
+    test: str
+    case: str | None
+    role: RoleName
+    digest: str
+    verdict: VerdictName
+    hits: int
+    trials: int
+    reason: str | None
+    masked_by: str | None
+    cause: CauseRecord | None
+    build: BuildRecord
+    hardware: HardwareRecord
+    started: str
+    seconds: float
+    evidence: str | None  # relative to the folder of results.jsonl
+    run: NotRequired[str]
+    bug: NotRequired[BugRecord | None]
+    advice: NotRequired[str | None]  # a workaround's
+    expected: NotRequired[Literal["bug", "fix"] | None]
+    fault: NotRequired[str | None]  # a FaultKind
+    phase: NotRequired[Literal["start", "serving"] | None]
+    status: NotRequired[int | None]  # of the reply, for an http fault
+    command: NotRequired[str | None]
+    log: NotRequired[str | None]  # relative to the evidence folder
+    start: NotRequired[Literal["cold", "warm"] | None]
+    notes: NotRequired[list[str]]

@@ -1,0 +1,1 @@
+"""Bisection and reduction: pure algorithms over "try this, get a verdict"."""

@@ -1,0 +1,1 @@
+"""Errors, paths and redaction, shared by every layer."""

@@ -1,0 +1,22 @@
+"""Where the project keeps files."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+PACKAGE_DIR = Path(__file__).resolve().parent.parent
+GUEST_DIR = PACKAGE_DIR / "guest"
+
+
+def cache_dir() -> Path:
+    chosen = os.environ.get("PYTEST_VLLM_REPRO_CACHE")
+    return (
+        Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("pytest-vllm-repro")
+    )
+
+
+def shipped_cases_dir() -> Path:
+    """The checkout's `cases/` in an editable install, otherwise the wheel's copy of it."""
+    in_wheel = PACKAGE_DIR / "shipped_cases"
+    return in_wheel if in_wheel.is_dir() else PACKAGE_DIR.parent / "cases"

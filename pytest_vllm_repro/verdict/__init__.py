@@ -1,0 +1,1 @@
+"""Bugs, their symptoms, and judging a trial against them."""
