@@ -1,0 +1,41 @@
+"""A stop token id beyond the vocabulary, together with `min_tokens`, kills the engine.
+
+Until `min_tokens` is reached the sampler masks the logits of the stop tokens, and nothing checks those ids.
+A client that sends another model's end token (151645 is Qwen's) indexes past the logits. The fix answers 400.
+On a GPU the same write has no bounds check that names it, so this case is for CPU builds.
+"""
+
+import pytest
+
+from pytest_vllm_repro import Bug, Crash, models
+
+BUG = Bug(
+    id="stop-token-out-of-vocab",
+    title="min_tokens with a stop token id beyond the vocabulary kills the engine",
+    url="https://github.com/vllm-project/vllm/pull/54196",
+    symptom=[
+        Crash("IndexError", match=r"index \d+ is out of bounds for dimension 1", frame=frame)
+        # The masking moved twice: into the V1 engine, and from there into a logits processor.
+        for frame in ("apply", "apply_min_token_penalties", "_apply_min_tokens_penalty")
+    ],
+    affects=">=0.8,<0.29",
+)
+
+pytestmark = [pytest.mark.gpu(count=0, cpu=True), pytest.mark.vllm(models.llama())]
+
+
+@pytest.mark.control(BUG)
+def test_stop_token_in_vocabulary(vllm_engine):
+    assert vllm_engine.complete("Hello", max_tokens=4, min_tokens=2, stop_token_ids=[511]).status_code == 200
+
+
+@pytest.mark.workaround(BUG, "Leave min_tokens out, or send only this model's own stop token ids")
+def test_without_min_tokens(vllm_engine):
+    assert vllm_engine.complete("Hello", max_tokens=4, stop_token_ids=[151645]).status_code in (200, 400)
+
+
+@pytest.mark.bug(BUG)
+def test_stop_token_beyond_vocabulary(vllm_engine):
+    reply = vllm_engine.complete("Hello", max_tokens=4, min_tokens=2, stop_token_ids=[151645])
+    assert reply.status_code == 400
+    assert "stop_token_ids" in reply.text
