@@ -1,0 +1,120 @@
+"""Installs what a vLLM requires, as of its date and with the torch that fits."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from pytest_vllm_repro.builds import web
+from pytest_vllm_repro.builds.host import Platform
+from pytest_vllm_repro.builds.index import list_wheels
+from pytest_vllm_repro.builds.source import Source
+from pytest_vllm_repro.builds.uv import NoSolution, run_uv
+
+TORCH_SETTING = "PYTEST_VLLM_REPRO_TORCH_INDEX"
+_TORCH_INDEX = "https://download.pytorch.org/whl"
+_TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec")
+
+
+@dataclass
+class Resolution:
+    """How the dependencies were chosen."""
+
+    as_of: str | None = None
+    find_links: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def requirements_of(distribution: Distribution, extras: Sequence[str], python: str) -> list[Requirement]:
+    """Those that apply on this host, without their markers."""
+    host = {"python_version": python, "python_full_version": f"{python}.99"}
+    wanted = []
+    for requirement in map(Requirement, distribution.requires or ()):
+        marker, requirement.marker = requirement.marker, None
+        if marker is None or any(marker.evaluate(host | {"extra": extra}) for extra in ("", *extras)):
+            requirement.name = canonicalize_name(requirement.name)
+            wanted.append(requirement)
+    return wanted
+
+
+def install_dependencies(
+    python: Path,
+    requirements: list[Requirement],
+    source: Source,
+    platform: Platform,
+    label: str,
+    progress: Callable[[str], None],
+) -> Resolution:
+    resolution = Resolution(find_links=list(source.find_links))
+    if not source.find_links:
+        _choose_torch(requirements, source, resolution)
+    # Compiled graphs need CuPy only for NCCL.
+    lines = [*map(str, requirements), "ray[cgraph]" if platform == "cuda" else "ray"]
+    lines += [f"--find-links {page}" for page in resolution.find_links]
+    dates: Sequence[str | None] = source.dates or [None]
+    for date in dates:
+        progress(f"installing its dependencies as of {date or 'today'}")
+        try:
+            run_uv(
+                ["pip", "install", "--python", python, *([f"--exclude-newer={date}"] if date else [])],
+                requirements=lines,
+                doing=f"install the dependencies of {label} as of {date or 'today'}",
+                progress=progress,
+            )
+        except NoSolution as error:
+            if date == dates[-1]:
+                raise NoSolution(f"{error} Name another build, or an environment of your own.") from None
+        else:
+            resolution.as_of = date
+            break
+    return resolution
+
+
+def _choose_torch(requirements: list[Requirement], source: Source, resolution: Resolution) -> None:
+    """Narrows the torch family in `requirements` to builds that can be had and that fit together."""
+    family = [each for each in requirements if each.name in _TORCH_FAMILY]
+    torch = next(filter(None, (_pin(each) for each in family if each.name == "torch")), None)
+    if torch is None:
+        return
+    for each in family:
+        if each.name == "torchaudio":
+            # From 2.11 it no longer pins its torch, yet does not load with an older one.
+            each.specifier &= SpecifierSet(f"<={torch.public}")
+    variant = torch.local or source.torch_variant
+    if variant is None:
+        return
+    index = f"{os.environ.get(TORCH_SETTING, _TORCH_INDEX).rstrip('/')}/{variant}"
+    # Single pages, because as a whole index it would also supply its stale copies of other packages.
+    pages = [f"{index}/{each.name}/" for each in family]
+    with contextlib.suppress(web.Unreachable):
+        resolution.find_links += [page for page in pages if web.fetch(page, TORCH_SETTING, "HEAD")]
+    if resolution.find_links:
+        for each in family:
+            if not _pin(each) and source.dates:
+                each.specifier &= _existing_at(each.name, source.dates[-1])
+        return
+    for each in family:
+        if pin := _pin(each):
+            each.specifier = SpecifierSet(f"=={pin.public}")
+    resolution.notes.append(
+        f"PyTorch's {variant} index could not be reached, so PyPI's torch {torch.public} "
+        f"stands in for {torch.public}+{variant}."
+    )
+
+
+def _pin(requirement: Requirement) -> Version | None:
+    pins = (each.version for each in requirement.specifier if each.operator == "==")
+    return next((Version(pin) for pin in pins if "*" not in pin), None)
+
+
+def _existing_at(package: str, date: str) -> SpecifierSet:
+    """uv applies no date to a page of links, so take it from the same package on the index."""
+    versions = [wheel.version for wheel in list_wheels(package) if wheel.uploaded and wheel.uploaded <= date]
+    return SpecifierSet(f"<={max(versions).public}" if versions else "")

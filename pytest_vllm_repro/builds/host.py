@@ -1,0 +1,43 @@
+"""Which of vLLM's wheels suit this host."""
+
+import functools
+import os
+import re
+from typing import Literal
+
+from pytest_vllm_repro.support.errors import BadInput
+
+Platform = Literal["cpu", "cuda", "rocm"]
+
+VARIANT_SETTING = "PYTEST_VLLM_REPRO_VARIANT"
+DEFAULT_CUDA = "cuda"
+# vLLM's default wheel, unless that needs CUDA 13.
+CUDA_12 = "cuda12"
+
+
+def host_variant() -> str:
+    chosen = os.environ.get(VARIANT_SETTING)
+    if not chosen:
+        return _detected_variant()
+    if not re.fullmatch(r"cpu|cuda(12)?|cu\d+|rocm\d*", chosen):
+        raise BadInput(
+            f"{chosen!r} is not a variant of vLLM's wheels. Set {VARIANT_SETTING} to cpu, cuda, cuda12, rocm, "
+            "or a name from vLLM's wheel index such as cu129."
+        )
+    return chosen
+
+
+def platform_of_variant(variant: str) -> Platform:
+    return "cpu" if variant == "cpu" else "rocm" if variant.startswith("rocm") else "cuda"
+
+
+@functools.cache
+def _detected_variant() -> str:
+    from pytest_vllm_repro.hardware.inventory import inventory
+
+    found = inventory()
+    if not found.devices:
+        return "cpu"
+    if found.devices[0].vendor.lower() == "amd":
+        return "rocm"
+    return CUDA_12 if str(found.cuda).startswith("12") else DEFAULT_CUDA

@@ -1,0 +1,104 @@
+"""The package index: PyPI, or the mirror that the user has given uv or pip."""
+
+import configparser
+import contextlib
+import os
+import tomllib
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import urljoin
+
+import httpx
+
+from pytest_vllm_repro.builds import web
+from pytest_vllm_repro.builds.times import iso
+from pytest_vllm_repro.builds.wheel import Wheel, wheel_at
+
+_PYPI = "https://pypi.org/simple"
+SETTING = "UV_DEFAULT_INDEX"
+
+
+def uv_default_index() -> str | None:
+    chosen = os.environ.get(SETTING) or os.environ.get("UV_INDEX_URL")
+    return _without_name(chosen) if chosen else _uv_configuration()[0]
+
+
+def pip_default_index() -> str | None:
+    if chosen := os.environ.get("PIP_INDEX_URL"):
+        return chosen
+    settings = configparser.RawConfigParser()
+    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", _configuration_home() / "pip/pip.conf"]
+    with contextlib.suppress(configparser.Error, UnicodeError):
+        settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")])
+    found = (settings.get(section, "index-url", fallback=None) for section in ("install", "global"))
+    return next(filter(None, found), None)
+
+
+def list_wheels(package: str) -> list[Wheel]:
+    """From the first index that has the package, as uv would. Raises Unreachable."""
+    extra = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
+    default = uv_default_index() or pip_default_index() or _PYPI
+    for index in [*map(_without_name, extra), *_uv_configuration()[1], default]:
+        page = f"{Path(index).as_uri() if index.startswith('/') else index.rstrip('/')}/{package}/"
+        if (reply := web.fetch(page, SETTING)) is not None:
+            try:
+                return [wheel for wheel in _read_page(reply, page) if wheel]
+            except (ValueError, LookupError, TypeError):
+                raise web.Unreachable(
+                    f"The index's page for {package} is malformed. Check the index that {SETTING} names."
+                ) from None
+    return []
+
+
+def _read_page(reply: httpx.Response, page: str) -> list[Wheel | None]:
+    if "json" in reply.headers.get("content-type", ""):
+        return [
+            wheel_at(
+                urljoin(web.address_of(reply, page), file["url"]),
+                _time(file.get("upload-time")),
+                file.get("requires-python") or "",
+                bool(file.get("yanked")),
+            )
+            for file in reply.json()["files"]
+        ]
+    return [
+        wheel_at(
+            link["href"],
+            _time(link.get("data-upload-time")),
+            link.get("data-requires-python", ""),
+            "data-yanked" in link,
+        )
+        for link in web.links(reply, page)
+    ]
+
+
+def _time(text: str | None) -> str | None:
+    return iso(datetime.fromisoformat(text)) if text else None
+
+
+def _without_name(index: str) -> str:
+    """uv accepts NAME=URL."""
+    name, _, url = index.partition("=")
+    return url if url and "/" not in name else index
+
+
+def _configuration_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _uv_configuration() -> tuple[str | None, list[str]]:
+    """The default index and the further ones in the user's and the system's uv.toml."""
+    named = os.environ.get("UV_CONFIG_FILE")
+    files = [Path(named)] if named else [_configuration_home() / "uv/uv.toml", Path("/etc/uv/uv.toml")]
+    defaults: list[str | None] = []
+    further: list[str] = []
+    for file in [] if os.environ.get("UV_NO_CONFIG") and not named else files:
+        # uv itself reports what is wrong with its files.
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            settings = tomllib.loads(file.read_text())
+            indexes = [index for index in settings.get("index", []) if not index.get("explicit")]
+            defaults += [index["url"] for index in indexes if index.get("default")]
+            defaults += [settings.get("pip", {}).get("index-url"), settings.get("index-url")]
+            further += [index["url"] for index in indexes if not index.get("default")]
+            further += settings.get("extra-index-url", [])
+    return next(filter(None, defaults), None), further

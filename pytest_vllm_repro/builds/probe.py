@@ -1,0 +1,158 @@
+"""Asks an interpreter what vLLM it has, and whether that imports."""
+
+import json
+import os
+import platform as host
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from pytest_vllm_repro.builds.build import vllm_alias
+from pytest_vllm_repro.builds.host import Platform
+from pytest_vllm_repro.builds.spec import without_credentials
+from pytest_vllm_repro.builds.versions import platform_of_package
+from pytest_vllm_repro.support.errors import Blocked
+from pytest_vllm_repro.support.paths import GUEST_DIR
+
+_TIMEOUT = 900
+_FIXES = (
+    (r"FFmpeg|libtorchcodec|libav(util|codec)", "Install FFmpeg's libraries (apt install ffmpeg)"),
+    (r"libcuda\.so", "Run it on a host with an NVIDIA driver"),
+    (r"libnuma\.so", "Install libnuma (apt install libnuma1)"),
+    (r"lib(GL|xcb|glib-2\.0)\.so", "Install OpenCV's system libraries (apt install libgl1 libglib2.0-0)"),
+    (r"GLIBC(XX)?_[\d.]+' not found", "Run it on a newer Linux"),
+    (r"SIGILL", "Run it on a CPU that has the instructions it was compiled for"),
+    (r"SIGKILL|MemoryError", "Free some memory and try again"),
+    (r"cannot open shared object file", "Install the system package that has this library"),
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    """See `describe` in guest/probe.py."""
+
+    python: str
+    prefix: str
+    site: str
+    packages: dict[str, str]
+    origins: dict[str, dict[str, Any]]
+    distribution: str | None
+    folder: str | None
+    content: str | None
+    modified: bool
+
+    @property
+    def version(self) -> Version:
+        try:
+            return Version(self.packages[self.distribution or ""])
+        except (KeyError, TypeError, InvalidVersion):
+            raise Blocked(
+                f"The vLLM in {self.folder} has no package metadata with a valid version. "
+                "Install it with pip or uv (-e for a checkout)."
+            ) from None
+
+    @property
+    def platform(self) -> Platform:
+        if named := platform_of_package(self.distribution or "", self.version):
+            return named
+        torch = self.packages.get("torch", "")
+        return "cpu" if "+cpu" in torch else "rocm" if "+rocm" in torch else "cuda"
+
+    @property
+    def urls(self) -> dict[str, str]:
+        """Where the packages that are not from an index came from, in requirement syntax."""
+        return {
+            name: without_credentials(
+                f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+                if (vcs := origin.get("vcs_info"))
+                else origin["url"]
+            )
+            for name, origin in self.origins.items()
+        }
+
+    def write_alias(self, site: Path) -> None:
+        folder, metadata = vllm_alias(str(self.version), self.platform)
+        (site / folder).mkdir(parents=True, exist_ok=True)
+        (site / folder / "METADATA").write_text(metadata)
+
+
+def engine_env(prefix: Path, platform: Platform) -> dict[str, str]:
+    openmp = prefix / "lib" / "libiomp5.so"
+    if platform != "cpu" or host.machine() != "x86_64" or not openmp.exists():
+        return {}
+    if " " in str(openmp):
+        # LD_PRELOAD is split at spaces.
+        return {"LD_PRELOAD": openmp.name, "LD_LIBRARY_PATH": str(openmp.parent)}
+    return {"LD_PRELOAD": str(openmp)}
+
+
+def describe(python: Path, *, managed: bool) -> Description:
+    answer, failure = _run(python, "describe", {}, managed)
+    if answer is None:
+        raise Blocked(f"{python} does not work as Python 3.9 or later: {failure}. Name another interpreter.")
+    return Description(**answer)
+
+
+def check_import(python: Path, label: str, env: Mapping[str, str], *, managed: bool) -> None:
+    """Raises Blocked. In a managed build this also writes the bytecode that halves every later start."""
+    answer, failure = _run(python, "warm" if managed else "import", env, managed)
+    if answer is not None:
+        if answer["error"] is None:
+            return
+        where = answer["file"].rpartition("site-packages/")[2]
+        failure = f"{answer['error'].strip().splitlines()[0][:300].rstrip('.: ')} (in {where})"
+    details = answer["error"] if answer else failure
+    otherwise = "Name another build" if managed else "Repair that environment"
+    fix = next(
+        (f"{fix}, or name another build" for sign, fix in _FIXES if re.search(sign, details)), otherwise
+    )
+    raise Blocked(
+        without_credentials(
+            f"{label} does not import: {failure}. {fix}. "
+            f"For the traceback: {python} -c 'import vllm.entrypoints.cli.serve'"
+        )
+    )
+
+
+def _run(
+    python: Path, action: str, needs: Mapping[str, str], managed: bool
+) -> tuple[dict[str, Any] | None, str]:
+    """The probe's answer, or why there is none."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+    if managed:
+        for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "PYTHONPATH", "PYTHONHOME"):
+            env.pop(name, None)
+    else:
+        env["PYTHONDONTWRITEBYTECODE"] = "1"
+    env |= {name: os.pathsep.join(filter(None, (value, env.get(name)))) for name, value in needs.items()}
+    env |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    with tempfile.TemporaryDirectory(prefix="vllm-probe-") as folder:
+        output = Path(folder, "answer.json")
+        try:
+            done = subprocess.run(
+                [python, GUEST_DIR / "probe.py", action, output],
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIMEOUT,
+            )
+        except subprocess.TimeoutExpired:
+            return None, f"it was still running after {_TIMEOUT} s"
+        except OSError as error:
+            return None, str(error.strerror)
+        if output.exists() and output.stat().st_size:
+            return json.loads(output.read_text()), ""
+    if done.returncode < 0:
+        return None, f"Python was killed by {signal.Signals(-done.returncode).name}"
+    lines = done.stderr.strip().splitlines()
+    return None, lines[-1][:300] if lines else f"it exited with status {done.returncode} and no answer"

@@ -1,0 +1,102 @@
+"""Fetches index pages, and fails fast where there is no network."""
+
+import functools
+import os
+import ssl
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urljoin, urlsplit
+
+import httpx
+
+from pytest_vllm_repro.builds.spec import learn_credentials, without_credentials
+from pytest_vllm_repro.support.errors import Blocked
+
+_TIMEOUT = httpx.Timeout(30, connect=4)
+_ACCEPT = "application/vnd.pypi.simple.v1+json, application/json;q=0.5, text/html;q=0.1"
+
+
+class Unreachable(Blocked):
+    """An index or repository gave no answer, which says nothing about what it holds."""
+
+
+def fetch(url: str, setting: str, method: str = "GET") -> httpx.Response | None:
+    """None when the server says that there is no such page. `setting` is the variable that moves it."""
+    learn_credentials(url)
+    if url.startswith("file://"):
+        return _read_local(url)
+    try:
+        if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
+            raise httpx.ConnectError("UV_OFFLINE is set")
+        reply = _request(method, url)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        problem = str(error) or type(error).__name__
+    else:
+        if reply.status_code == httpx.codes.NOT_FOUND:
+            return None
+        if reply.is_success:
+            return reply
+        problem = f"HTTP {reply.status_code} {reply.reason_phrase}"
+    fix = f"Check the network, or set {setting} to a mirror." if setting else "Check the network and the URL."
+    raise Unreachable(without_credentials(f"Cannot read {url} ({problem}). {fix}"))
+
+
+def _request(method: str, url: str) -> httpx.Response:
+    with httpx.Client(
+        timeout=_TIMEOUT, follow_redirects=True, headers={"Accept": _ACCEPT}, verify=_certificates()
+    ) as client:
+        if not urlsplit(url).username:
+            try:
+                client.auth = httpx.NetRCAuth(os.environ.get("NETRC"))
+            except (OSError, SyntaxError):
+                pass
+        try:
+            reply = client.request(method, url)
+            if not reply.is_server_error:
+                return reply
+        except (httpx.ReadError, httpx.RemoteProtocolError):
+            pass
+        # One hiccup must not block a build.
+        return client.request(method, url)
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    context = httpx.create_ssl_context()
+    context.load_default_certs()
+    return context
+
+
+def _read_local(url: str) -> httpx.Response | None:
+    path = Path(unquote(urlsplit(url).path))
+    page = path / "index.html" if path.is_dir() else path
+    if not page.is_file():
+        return None
+    return httpx.Response(200, content=page.read_bytes())
+
+
+def address_of(reply: httpx.Response, asked: str) -> str:
+    """What the links in a page are relative to."""
+    return str(reply.url) if reply.history else asked
+
+
+def links(reply: httpx.Response, asked: str) -> list[dict[str, str]]:
+    """The attributes of each link in an HTML page, with `href` made absolute."""
+    parser = _Links()
+    parser.feed(reply.text)
+    base = address_of(reply, asked)
+    return [link | {"href": urljoin(base, link["href"])} for link in parser.found if "href" in link]
+
+
+def last_segment(url: str) -> str:
+    return unquote(urlsplit(url).path).rstrip("/").rpartition("/")[2]
+
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[dict[str, str]] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a":
+            self.found.append({name: value or "" for name, value in attrs})
