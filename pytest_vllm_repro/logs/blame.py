@@ -1,0 +1,152 @@
+"""Chooses, among everything that went wrong in one run of an engine, what went wrong first and mattered."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_vllm_repro.logs.aftermath import Aftermath, aftermath_in
+from pytest_vllm_repro.logs.lines import Line
+from pytest_vllm_repro.logs.suspects import Suspect, Weight
+
+_READY = re.compile(r"Application startup complete|Starting vLLM (?:API )?server|Uvicorn running on")
+_GENERATING = re.compile(r"Avg generation throughput: (?!0\.0 )\d")
+_ANSWERED = re.compile(r'"POST \S+ HTTP/[\d.]+" 200')
+_SERVING = re.compile(r'"(?:POST|GET) \S+ HTTP/|(?:Added|Received) request|Avg prompt throughput')
+_START_FAILED = re.compile(r"failed to start|initialization failed")
+_WINDING_DOWN = re.compile(
+    r"(?i)shut|abort|exit|terminat|kill|finished|stop|clos|clean|destroy|signal|waiting"
+)
+_START_FUNCTIONS = {
+    *("load_model", "init_device", "init_worker", "determine_available_memory", "initialize_from_config"),
+    *("compile_or_warm_up_model", "profile_run", "capture_model", "_initialize_kv_caches", "_init_executor"),
+    *("create_engine_config", "from_vllm_config", "from_engine_args", "build_async_engine_client"),
+}
+_SERVING_FUNCTIONS = {"run_busy_loop", "run_engine_loop", "engine_step", "output_handler"}
+# The engine reports its throughput every ten seconds, and one or two reports can trail a death.
+_REPORTS_THAT_PROVE_LIFE = 3
+
+
+@dataclass
+class Timeline:
+    """The numbers of the lines that show how far the engine got."""
+
+    ready: int | None = None
+    serving: int | None = None
+    start_failed: bool = False
+    generating: list[int] = field(default_factory=list)
+    answered: int = 0
+    progressed: int = 0
+    aftermath: list[tuple[int, Aftermath, str]] = field(default_factory=list)
+
+    def feed(self, line: Line) -> None:
+        text = line.text[:1000]
+        if _SERVING.search(text):
+            self.serving = self.serving or line.number
+            if _GENERATING.search(text):
+                self.generating.append(line.number)
+            elif _ANSWERED.search(text):
+                self.answered = line.number
+        elif line.level == "INFO":
+            if _READY.search(text):
+                self.ready = self.ready or line.number
+            elif line.logger and text and not _WINDING_DOWN.search(text):
+                self.progressed = line.number
+        elif kind := aftermath_in(text):
+            self.aftermath.append((line.number, kind, text.strip()))
+        if line.level in (None, "ERROR") and _START_FAILED.search(text):
+            self.start_failed = True
+
+
+def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
+    """`suspects` are in the order of the log."""
+    answered_with_error = {
+        suspect.cause.message for suspect in suspects if "Invocation of " in suspect.report.lead_in
+    }
+    standing = [
+        suspect
+        for suspect in suspects
+        if suspect.weight > Weight.HARMLESS
+        and suspect.aftermath is None
+        and not _outlived(suspect, timeline)
+        and not _relayed_to_caller(suspect, answered_with_error)
+    ]
+    if not standing:
+        return None
+    heaviest = max(suspect.weight for suspect in standing)
+    peers = [suspect for suspect in standing if suspect.weight == heaviest]
+    first = peers[0]
+    if heaviest is Weight.UNCLEAR:
+        # With no word on which one was fatal, a traceback beats a bare line, and the later the earlier.
+        first = next((suspect for suspect in reversed(peers) if suspect.cause.frames), first)
+    elif first.weight is Weight.HEARSAY and first.report.native and _follows_a_death(first, suspects):
+        return None
+    return _best_told(_unless_overtaken(first, peers, timeline), standing)
+
+
+def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
+    line = suspect.report.chain[-1].line.number
+    if suspect.report.native:
+        return False
+    if timeline.ready and timeline.ready > line:
+        return True
+    reports = timeline.generating
+    if len(reports) >= _REPORTS_THAT_PROVE_LIFE and reports[-_REPORTS_THAT_PROVE_LIFE] > line:
+        return True
+    return suspect.weight is Weight.UNCLEAR and max(timeline.answered, timeline.progressed) > line
+
+
+def _relayed_to_caller(suspect: Suspect, answered_with_error: set[str]) -> bool:
+    """A worker's failure in a side call, such as loading an adapter, goes back to whoever asked."""
+    message = suspect.cause.message
+    return bool(message) and not _ends_engine_core(suspect) and message in answered_with_error
+
+
+def _follows_a_death(suspect: Suspect, suspects: list[Suspect]) -> bool:
+    return suspect.cause.exception == "SIGABRT" and any(
+        other.aftermath and other.line < suspect.line for other in suspects
+    )
+
+
+def _ends_engine_core(suspect: Suspect) -> bool:
+    return any(frame.function == "run_engine_core" for frame in suspect.cause.frames)
+
+
+def _unless_overtaken(first: Suspect, peers: list[Suspect], timeline: Timeline) -> Suspect:
+    """A worker's exception was survived if requests were answered before the core died of its own."""
+    if first.report.native or _ends_engine_core(first):
+        return first
+    core = next(filter(_ends_engine_core, peers), None)
+    return core if core and first.line < timeline.answered < core.line else first
+
+
+def _best_told(chosen: Suspect, standing: list[Suspect]) -> Suspect:
+    """One failure is often printed several times: by C++ and by Python, or cut off and whole."""
+    if chosen.report.native:
+        for other in standing:
+            said = other.cause.message.partition("\n")[0]
+            if (
+                not other.report.native
+                and other.cause.frames
+                and len(said) > 10
+                and said in chosen.cause.message
+            ):
+                return other
+    elif not any(frame.function in _START_FUNCTIONS | _SERVING_FUNCTIONS for frame in chosen.cause.frames):
+        same = [other for other in standing if _headline(other) == _headline(chosen)]
+        fullest = max(same, key=lambda other: len(other.cause.frames))
+        if fullest.cause.process == chosen.cause.process or not chosen.cause.frames:
+            return fullest if len(fullest.cause.frames) > len(chosen.cause.frames) + 3 else chosen
+    return chosen
+
+
+def _headline(suspect: Suspect) -> str:
+    return str(suspect.cause).partition("\n")[0]
+
+
+def phase_of(suspect: Suspect | None, timeline: Timeline) -> Literal["start", "serving"] | None:
+    functions = {frame.function for frame in suspect.cause.frames} if suspect else set()
+    if functions & _SERVING_FUNCTIONS or timeline.ready:
+        return "serving"
+    if functions & _START_FUNCTIONS or timeline.start_failed or (suspect and suspect.rejected):
+        return "start"
+    return "serving" if timeline.serving or "execute_model" in functions else None

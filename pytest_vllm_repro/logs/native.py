@@ -1,0 +1,124 @@
+"""Deaths that leave no Python traceback: signals, C++ aborts, GPU faults, the OOM killer and argparse."""
+
+import re
+
+from pytest_vllm_repro.logs.cause import Frame
+from pytest_vllm_repro.logs.lines import CLASS_ENDING, FRAME, Line
+from pytest_vllm_repro.logs.tracebacks import MESSAGE_CHARS, Raised, Report
+
+REJECTED = "SystemExit"
+
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Floating-point exception": "SIGFPE",
+    "Killed": "SIGKILL",
+}
+_SIGNAL = "|".join(_SIGNALS)
+# The class or signal, and the pattern whose match begins the message.
+_DEATHS = [
+    (name, re.compile(pattern))
+    for name, pattern in (
+        ("SIGSEGV", r"(?:!+ )?Segfault encountered"),
+        ("DistBackendError", r"Watchdog caught collective operation timeout"),
+        ("DistBackendError", r"(?:Process group|NCCL) watchdog thread terminated with exception"),
+        ("DistBackendError", r"ProcessGroupNCCL's watchdog got stuck"),
+        ("SIGABRT", r"Memory access fault by GPU|HW Exception by GPU|Queue \S+ aborting with error"),
+        (
+            "SIGABRT",
+            r"^(?:double free or corruption|(?:free|malloc|munmap_chunk)\(\): |corrupted (?:size|double))",
+        ),
+        ("SIGABRT", r"^LLVM ERROR: |^terminate called without an active exception"),
+        (
+            "SIGKILL",
+            r"(?:Memory cgroup o|O)ut of memory: Kill(?:ed)? process \d+ \((?i:.?vllm|python|pt_main|ray)",
+        ),
+        (
+            "SIGKILL",
+            r"(?:Reason: +|\"reason\": ?\"|reason: |\d/\d +)OOMKilled|OOMKilled\"?[:=] ?true|^OOMKilled$",
+        ),
+        (
+            "SIGKILL",
+            r"A process of this unit has been killed by the OOM killer|Failed with result 'oom-kill'",
+        ),
+        ("SIGKILL", r"Detected \d+ oom[-_]kill event"),
+    )
+]
+_SIGNAL_REPORTS = re.compile(
+    rf"Fatal Python error: (?P<python>{_SIGNAL})"
+    rf"|Caught signal \d+ \((?P<ucx>{_SIGNAL})"
+    r"|\*\*\* (?P<named>SIG(?:SEGV|ABRT|BUS|ILL|FPE)) received"
+    rf"|^(?:.{{0,200}}: line \d+: +\d+ |\[\d+\][+-]? +(?:\d+ )?)?(?P<shell>{_SIGNAL})(?: \(core dumped\)| {{2}}|$)"
+)
+_TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']{1,200})'")
+_WHAT = re.compile(r"what\(\): +(.*)")
+_ARGPARSE = re.compile(
+    r"(?:vllm|serve|\.py|api_server|cli\.main): error: (?P<message>.+)"
+    r"|(?:^|: )error: (?P<sure>(?:unrecognized arguments|the following arguments are|argument -|ambiguous option).+)"
+)
+_MENTION = re.compile(rf"(?<![\w.])(?:\w{{1,40}}\.){{0,8}}([A-Z]\w{{1,60}}{CLASS_ENDING}): +([^`]+)")
+_WORTH_A_LOOK = re.compile(
+    r"fault|atchdog|HW Exc|aborting|free|alloc|chunk|corrupted|LLVM|terminate|ill|OOM|oom|Fatal|signal|\* SIG"
+    r"|Aborted|Bus e|Floating|what\(|rror: "
+)
+_FRAME = re.compile(FRAME)
+_STACK_LINES = 400
+
+
+class NativeCollector:
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+        self.mentions: list[Report] = []
+        """Exceptions that are quoted inside a sentence."""
+        self._stack_lines_left = 0
+        self._in_current_thread = False
+        self._awaits_what: Raised | None = None
+
+    def feed(self, line: Line) -> None:
+        text = line.text.strip()[:MESSAGE_CHARS]
+        if self._stack_lines_left:
+            self._read_stack(line, text)
+        if not _WORTH_A_LOOK.search(text) or (line.level in ("INFO", "DEBUG") and line.logger):
+            return
+        if found := _TERMINATE.search(text):
+            self._awaits_what = self._add(found[1].split("<")[0].rpartition("::")[2], found[0], line)
+        if self._awaits_what and (what := _WHAT.search(text)):
+            self._awaits_what.message, self._awaits_what = what[1], None
+        elif not found:
+            self._read_death(line, text)
+
+    def _read_death(self, line: Line, text: str) -> None:
+        for name, pattern in _DEATHS:
+            if found := pattern.search(text):
+                self._add(name, text[found.start() :].strip("! "), line)
+                return
+        if found := _SIGNAL_REPORTS.search(text):
+            said = found[found.lastgroup or 0]
+            self._add(_SIGNALS.get(said, said), said if found["python"] else text[found.start() :], line)
+        elif found := _ARGPARSE.search(text):
+            self._add(REJECTED, found["message"] or found["sure"], line)
+        elif line.level in (None, "ERROR", "CRITICAL") and (found := _MENTION.search(text)) and found.start():
+            self.mentions.append(Report([Raised(found[1], found[2].strip(), line)]))
+
+    def _add(self, name: str, message: str, line: Line) -> Raised:
+        raised = Raised(name, message, line)
+        self.reports.append(Report([raised], native=True))
+        self._stack_lines_left = _STACK_LINES
+        self._in_current_thread = "Segfault encountered" in message
+        return raised
+
+    def _read_stack(self, line: Line, text: str) -> None:
+        """Signal handlers print the innermost frame first, and faulthandler prints every thread."""
+        self._stack_lines_left -= 1
+        raised = self.reports[-1].chain[0]
+        if line.logger or line.writer != raised.line.writer:
+            return
+        if text.startswith(("Current thread 0x", "Stack (most recent call first)")):
+            self._in_current_thread = True
+        elif self._in_current_thread and (frame := _FRAME.match(text)):
+            raised.frames.insert(0, Frame(frame["file"], int(frame["line"]), frame["function"] or "?"))
+        elif raised.frames:
+            self._stack_lines_left = 0

@@ -1,0 +1,165 @@
+"""Reduces one printed report to the exception that started it, and weighs how much that can explain."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from pytest_vllm_repro.logs.aftermath import Aftermath, aftermath_of
+from pytest_vllm_repro.logs.cause import Cause, Frame
+from pytest_vllm_repro.logs.native import REJECTED
+from pytest_vllm_repro.logs.tracebacks import Raised, Report
+
+
+class Weight(IntEnum):
+    HARMLESS = 0  # handled or ignored where it happened
+    HEARSAY = 1  # repeats or follows from another failure; better than nothing
+    UNCLEAR = 2  # nothing in the report says whether the engine lived on
+    FATAL = 3
+
+
+@dataclass(frozen=True)
+class Suspect:
+    cause: Cause
+    weight: Weight
+    aftermath: Aftermath | None
+    report: Report
+
+    @property
+    def line(self) -> int:
+        return self.report.chain[0].line.number
+
+    @property
+    def rejected(self) -> bool:
+        return self.report.native and self.cause.exception == REJECTED
+
+
+_IGNORED = re.compile(
+    r"Exception ignored|--- Logging error|Failed to load plugin|Invocation of \S+ method failed"
+    r"|Error retrieving (?:safetensors|file list).*retrying"
+)
+_HANDLED = re.compile(
+    r"exception was never retrieved|Exception in ASGI application|Exception on request|Exception in callback"
+    r"|Error in (?:preprocessing|(?:chat )?completion stream|applying chat template|extracting tool)"
+    r"|error pre-processing request|An error occurred in `transformers` while applying"
+)
+_ANNOUNCED_FATAL = re.compile(
+    r"EngineCore (?:failed to start|encountered a fatal|hit an exception)|WorkerProc (?:failed|hit an exception)"
+    r"|Error executing method|Exception in worker|^Process [\w:-]+:$|output_handler failed"
+    r"|Engine background task failed|Unhandled error \(suppress",
+    re.MULTILINE,
+)
+_ENGINE_FUNCTIONS = {
+    *("run_engine_core", "run_busy_loop", "worker_busy_loop", "worker_main", "execute_method"),
+    *("run_mp_engine", "run_engine_loop", "engine_step", "execute_model", "_run_worker_process"),
+}
+_PROCESS_ENTRIES = {"<module>", "_run_module_as_main", "spawn_main", "_bootstrap"}
+_SIDE_WORK = re.compile(r"uvicorn/protocols|starlette/|fastapi/|usage_lib|resource_tracker|/logging/__init__")
+_RELAYED = re.compile(r"Worker failed with error '(.*)', please check the stack trace", re.DOTALL)
+_RAY_WRAPPER = re.compile(r"RayTaskError(?:\((?:\w+\.)*(\w+)\))?")
+_VAGUE = re.compile(
+    r"RPC call to \S+ timed out|failed to be inspected|Error raised in subprocess|^Killed$"
+    r"|terminate called without|unhandled errors in a TaskGroup|^Aborted \(core dumped\)"
+)
+_RANK_IN_NAME = re.compile(r"(?:rank=|[_ ]TP)(\d+)")
+_RANK_IN_MESSAGE = re.compile(r"\bRank (\d{1,5})\]")
+_RAY_ACTOR = re.compile(r"ray::(\w+)\.\S* \(pid=")
+
+
+def suspect_from(report: Report) -> Suspect:
+    files = " ".join({frame.file for raised in report.chain for frame in raised.frames})
+    root, frames = _root(report, files)
+    name, message = root.name, root.message.strip()
+    vague = bool(_VAGUE.search(message[:300]))
+    if relayed := _RELAYED.search(message):
+        message, frames, vague = relayed[1], [], True
+    elif wrapper := _RAY_WRAPPER.fullmatch(name):
+        name, message, vague = wrapper[1] or "RayTaskError", "", True
+    aftermath = aftermath_of(Raised(name, message, root.line, root.frames), files)
+    if report.native and name == REJECTED:
+        aftermath = None
+    weight = _weigh(report, files)
+    if vague:
+        weight = min(weight, Weight.HEARSAY)
+    process = _process(report, root)
+    cause = Cause(name, message, tuple(frames), process, _rank(root), root.line.number)
+    return Suspect(cause, weight, aftermath, report)
+
+
+def _root(report: Report, files: str) -> tuple[Raised, list[Frame]]:
+    """The exception that explains the chain, with the frames that led to it."""
+    later, *earlier = reversed(_unwrapped(report.chain))
+    root, frames = later, list(later.frames)
+    for raised in earlier:
+        if _explains(raised, root, later.link == "cause", files):
+            # The frame that caught it begins its traceback, and is in the later one too.
+            catcher = raised.frames[0].function if raised.frames else None
+            depths = [depth for depth, frame in enumerate(frames) if frame.function == catcher]
+            root, frames = raised, frames[: max(depths, default=len(frames))] + raised.frames
+        elif not aftermath_of(root, files):
+            break
+        later = raised
+    return root, frames
+
+
+def _unwrapped(chain: list[Raised]) -> list[Raised]:
+    """Ray and subprocesses print the remote exception inside their own; it takes the wrapper's place."""
+    unwrapped: list[Raised] = []
+    for raised in chain:
+        if raised.link == "inner":
+            wrapper = unwrapped.pop()
+            raised = replace(raised, frames=(wrapper.frames + raised.frames)[-400:], link=wrapper.link)
+        unwrapped.append(raised)
+    return unwrapped
+
+
+def _explains(earlier: Raised, later: Raised, declared_cause: bool, files: str) -> bool:
+    earlier_aftermath, later_aftermath = aftermath_of(earlier, files), aftermath_of(later, files)
+    if earlier_aftermath:
+        # Whatever breaks while a process handles Ctrl-C or a dead peer is aftermath too.
+        return not later_aftermath and bool(earlier.message or earlier.name == "KeyboardInterrupt")
+    said = earlier.message.strip().partition("\n")[0]
+    if earlier.name in ("CalledProcessError", "Empty", "Again", "StopIteration", "WouldBlock"):
+        return False
+    if later_aftermath:
+        return later_aftermath is not Aftermath.UNREACHABLE and (declared_cause or bool(said))
+    if declared_cause:
+        return bool(said) or earlier.name == "AssertionError"
+    # A handler that raises has usually put the problem in better words, unless it only repeats it.
+    return len(said) >= 20 and said in later.message
+
+
+def _weigh(report: Report, files: str) -> Weight:
+    first, last = report.chain[0], report.chain[-1]
+    if report.native:
+        return Weight.FATAL
+    functions = {frame.function for raised in report.chain for frame in raised.frames}
+    just_before = report.lead_in.rpartition("\n")[2]
+    if first.line.level in ("DEBUG", "INFO", "WARN", "WARNING") or _IGNORED.search(just_before):
+        return Weight.HARMLESS
+    if functions & _ENGINE_FUNCTIONS or _ANNOUNCED_FATAL.search(just_before):
+        return Weight.FATAL
+    if first.line.level is None and last.frames and last.frames[0].function in _PROCESS_ENTRIES:
+        in_thread = last.frames[0].file.endswith("threading.py")
+        if not in_thread and last.link != "inner":
+            return Weight.FATAL
+    if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files):
+        return Weight.HARMLESS
+    return Weight.UNCLEAR
+
+
+def _process(report: Report, root: Raised) -> str | None:
+    for raised in report.chain:
+        if actor := _RAY_ACTOR.search(raised.message[:500]):
+            return actor[1]
+    return root.line.writer.process
+
+
+def _rank(root: Raised) -> int | None:
+    writer = root.line.writer
+    if writer.rank is not None:
+        return writer.rank
+    name = writer.process or ""
+    # Under pipeline or data parallelism the name gives coordinates, and the rank would be a guess.
+    found = None if re.search("[PD]P", name) else _RANK_IN_NAME.search(name)
+    found = found or _RANK_IN_MESSAGE.search(root.message[:200])
+    return int(found[1]) if found else None

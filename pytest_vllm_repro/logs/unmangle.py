@@ -1,0 +1,77 @@
+"""Undoes what terminals, forums and log shippers do to text. No line is added or removed."""
+
+import html
+import json
+import re
+
+# Stands for a line break that the text holds in an escaped form, so that line numbers stay true.
+INNER_BREAK = "\r"
+
+_ESCAPE = r"\x1b|\^\[|\\(?:x1[bB]|033|u001[bB]|e)|#033|␛|←|�|<0x1b>|%1B|ESC"
+_COLOUR = re.compile(
+    rf"(?:{_ESCAPE})\\?\[[\d;?]{{0,20}}[mKJAGhl]"
+    # A forum's `e[36m`. A reset glued to a word that ends in "e" has to give that letter back.
+    r"|(?<![A-Za-z])e\\?\[\d[\d;]{0,12}m|e\\?\[3[1-8]m|\\?\[\d[\d;]{0,12}m(?!s\])"
+)
+_EATEN_ESCAPE = re.compile(r"e(\\?\[\d[\d;]{0,12}m)")
+_PLAIN = {
+    **dict.fromkeys("“”„‟″", '"'),
+    **dict.fromkeys("‘’‚′", "'"),  # noqa: RUF001
+    **dict.fromkeys("\xa0\u202f", " "),
+    **dict.fromkeys("\ufeff\u200b\x00", ""),
+    "…": "...",
+    "\u2028": INNER_BREAK,
+}
+_LONG_DASH = re.compile(r"(?<![^\s'\"])[\u2013\u2014](?=[a-z])")
+_MARKDOWN_EVIDENCE = re.compile(r"[A-Za-z]\\_[A-Za-z]|\\\[(?:rank\d|\w{1,40}\\?\.py)|\\\(most recent")
+_MARKDOWN_ESCAPE = re.compile(r"\\([_*\[\]()<>#`~|.!+={}^-])")
+_BOLD_DUNDER = re.compile(r"(?<![\w*])\*\*([a-z_]{2,20})\*\*(?![\w*])")
+_JSON_RECORD = re.compile(r'^[^{\n]{0,120}(\{"[^\n]*\})[ \r]*$', re.MULTILINE)
+_JSON_TEXT_FIELDS = ("log", "message", "MESSAGE", "msg", "textPayload", "exc_info", "exception")
+_ESCAPED_TRACEBACK = re.compile(r"call last\):(?:\\r)?(?:\\n|#012|<br ?/?>)")
+_ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n|#012|<br ?/?>")
+# With request logging on, a user's prompt can hold anything, tracebacks included.
+_LOGGED_PROMPT = re.compile(r"""(?<=\bprompt: |\boutput: )(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")""")
+
+
+def unmangle(text: str) -> str:
+    if '{"' in text:
+        text = _JSON_RECORD.sub(_unwrap_json, text)
+    if "&quot;" in text or "&#" in text or "&lt;" in text:
+        text = re.sub(
+            r"&(?:quot|lt|gt|amp|apos|nbsp|#x27|#3[49]);", lambda found: html.unescape(found[0]), text
+        )
+    text = _LOGGED_PROMPT.sub("''", text)
+    if "e[36m(" in text or "e\\[36m(" in text or ")e[0" in text:
+        text = _EATEN_ESCAPE.sub("", text)
+    text = _COLOUR.sub("", text)
+    for typographic, plain in _PLAIN.items():
+        text = text.replace(typographic, plain)
+    text = _LONG_DASH.sub("--", text)
+    if _MARKDOWN_EVIDENCE.search(text):
+        text = _MARKDOWN_ESCAPE.sub(r"\1", text)
+    text = _BOLD_DUNDER.sub(r"__\1__", text)
+    if _ESCAPED_TRACEBACK.search(text):
+        text = "\n".join(map(_unescape_breaks, text.split("\n")))
+    return text
+
+
+def _unwrap_json(found: re.Match[str]) -> str:
+    try:
+        record = json.loads(found[1])
+    except (ValueError, RecursionError):
+        return found[0]
+    parts = [record[field] for field in _JSON_TEXT_FIELDS if isinstance(record.get(field), str)]
+    if not parts:
+        return found[0]
+    # JSON can spell half of a surrogate pair, which no terminal can print.
+    text = "\n".join(parts).encode(errors="replace").decode()
+    level = str(record.get("levelname") or record.get("level") or "").upper()
+    prefix = f"{level}: " if level in ("DEBUG", "INFO", "WARNING") and "log" not in record else ""
+    return INNER_BREAK.join(prefix + line for line in text.rstrip("\n").split("\n"))
+
+
+def _unescape_breaks(line: str) -> str:
+    if not _ESCAPED_TRACEBACK.search(line):
+        return line
+    return _ESCAPED_BREAK.sub(INNER_BREAK, line).replace('\\"', '"').replace("\\'", "'")
