@@ -47,11 +47,14 @@ class GeneratedModel:
     def flags(self) -> dict[str, object]:
         """Default `vllm serve` options; a test's own override them."""
         positions = self._language_config.get("max_position_embeddings", _LONGEST_DEFAULT_CONTEXT)
-        return {
+        flags: dict[str, object] = {
             "load_format": "dummy",
             "enforce_eager": True,
             "max_model_len": min(positions, _LONGEST_DEFAULT_CONTEXT),
         }
+        if "vision_config" in self.config:  # No image processor is written.
+            flags["language_model_only"] = True
+        return flags
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
