@@ -1,0 +1,111 @@
+"""Processes, as /proc shows them. A process is a pid and a start time, because pids are reused."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+SHM = "/dev/shm"
+
+
+class Stat:
+    def __init__(self, text: bytes) -> None:
+        head, _, tail = text.rpartition(b")")
+        fields = tail.split()
+        self.comm = head.partition(b"(")[2].decode(errors="replace")
+        self.state = fields[0].decode()
+        self.parent = int(fields[1])
+        self.start = int(fields[19])
+        # A zombie whose other threads are still exiting holds its memory and files.
+        self.ended = self.state in "ZX" and int(fields[17]) <= 1
+        self.status = int(fields[49]) if len(fields) > 49 else None
+
+
+def read(path: str) -> bytes:
+    """Empty if the process is gone or not ours."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def listing(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+def pids() -> list[int]:
+    return [int(name) for name in listing("/proc") if name.isdigit()]
+
+
+def stat(pid: int) -> Stat | None:
+    text = read(f"/proc/{pid}/stat")
+    return Stat(text) if text else None
+
+
+def is_running(pid: int, start: int) -> bool:
+    now = stat(pid)
+    return now is not None and now.start == start and not now.ended
+
+
+def send(pid: int, start: int, number: int) -> None:
+    if is_running(pid, start):
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def title(pid: int, comm: str) -> str | None:
+    """As in "VLLM::EngineCore" or "raylet". Never the arguments, which can hold keys."""
+    first = read(f"/proc/{pid}/cmdline").partition(b"\0")[0].decode(errors="replace").strip()
+    name = first.rpartition("/")[2]
+    return comm if name.startswith("python") else name[:100] or None
+
+
+def variable(pid: int, name: str) -> str:
+    """Its value when the process started."""
+    environment = b"\0" + read(f"/proc/{pid}/environ")
+    return environment.partition(f"\0{name}=".encode())[2].partition(b"\0")[0].decode(errors="replace")
+
+
+def open_files(pid: int) -> dict[str, str]:
+    """Each descriptor's path in /proc, and its target."""
+    targets = {}
+    for name in listing(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            targets[f"/proc/{pid}/fd/{name}"] = os.readlink(f"/proc/{pid}/fd/{name}")
+    return targets
+
+
+def shm_entries() -> dict[int, str]:
+    """Names by inode."""
+    try:
+        with os.scandir(SHM) as entries:
+            return {entry.inode(): entry.name for entry in entries}
+    except OSError:
+        return {}
+
+
+def shm_in_use(pid: int) -> set[int]:
+    """Inodes, since a semaphore is mapped under a temporary name that is gone."""
+    folder = os.path.realpath(SHM) + "/"
+    maps = read(f"/proc/{pid}/maps")
+    inodes = {int(part.rsplit(None, 1)[-1]) for part in maps.split(f" {folder}".encode())[:-1]}
+    for link, target in open_files(pid).items():
+        if target.startswith(folder):
+            with contextlib.suppress(OSError):
+                inodes.add(os.stat(link).st_ino)
+    return inodes
+
+
+def boot() -> str:
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def pid_namespace() -> str:
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""

@@ -1,0 +1,73 @@
+"""Sharing a host's RAM and cores between engines of CPU builds."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+from packaging.version import Version
+
+from pytest_vllm_repro.hardware.device import GIB, Device
+
+SLOT_GIB = 4  # an engine with a generated model takes 3 to 4 GB
+_MOST_SLOTS = 16
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def total_ram_gib() -> float:
+    return min([psutil.virtual_memory().total, *_cgroup_memory_limits()]) / GIB
+
+
+def available_ram_gib() -> float:
+    return psutil.virtual_memory().available / GIB
+
+
+def least_ram_gib(count: int) -> int:
+    """The least with which an engine of `count` workers can start."""
+    return max(3, 2 * count)
+
+
+def slots() -> list[str]:
+    """Lock names, one for each logical device that fits in RAM, at most two to a core.
+
+    They are named after cores, so that jobs confined to different cores do not wait for each other.
+    """
+    names = [f"cpu-{core}-{half}" for half in "ab" for core in cores()]
+    return names[: max(1, min(int(total_ram_gib() * 0.9 / SLOT_GIB), _MOST_SLOTS))]
+
+
+def logical_devices(count: int) -> tuple[Device, ...]:
+    return tuple(Device(at, f"cpu-{at}", "CPU", "cpu", None, SLOT_GIB) for at in range(max(count, 1)))
+
+
+def thread_env(workers: int, release: Version | None) -> dict[str, str]:
+    """For a worker that shares the cores with `workers - 1` others.
+
+    Left alone, every engine pins its threads to the same first cores. So nothing is pinned.
+    """
+    physical = min(len(cores()), psutil.cpu_count(logical=False) or len(cores()))
+    return {
+        "VLLM_CPU_OMP_THREADS_BIND": "all" if release and release < Version("0.11.1") else "nobind",
+        "OMP_NUM_THREADS": str(max(1, (physical - 1) // workers)),  # one core is the API server's
+    }
+
+
+def _cgroup_memory_limits() -> Iterator[int]:
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        inner = Path(group.lstrip("/"))
+        for folder in (inner, *inner.parents):
+            try:
+                yield int(Path("/sys/fs/cgroup", controllers, folder, name).read_text())
+            except (OSError, ValueError):  # not mounted here, or "max"
+                continue
