@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from typing import NamedTuple
 
 from pytest_vllm_repro.logs.tracebacks import Raised
 
@@ -13,6 +14,12 @@ class Aftermath(StrEnum):
     PEER_GONE = "peer-gone"
     UNREACHABLE = "unreachable"
     STOPPED = "stopped"
+
+
+class Sign(NamedTuple):
+    order: int
+    kind: Aftermath
+    text: str
 
 
 # Searched in "Class: message".

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_vllm_repro.logs.aftermath import Aftermath, aftermath_in
+from pytest_vllm_repro.logs.aftermath import Aftermath, Sign, aftermath_in
 from pytest_vllm_repro.logs.lines import Line
 from pytest_vllm_repro.logs.suspects import Suspect, Weight
 
@@ -12,6 +12,7 @@ _READY = re.compile(r"Application startup complete|Starting vLLM (?:API )?server
 _GENERATING = re.compile(r"Avg generation throughput: (?!0\.0 )\d")
 _ANSWERED = re.compile(r'"POST \S+ HTTP/[\d.]+" 200')
 _SERVING = re.compile(r'"(?:POST|GET) \S+ HTTP/|(?:Added|Received) request|Avg prompt throughput')
+_SOURCE_CODE = re.compile(r"""\s*(?:raise |f?["'])""")
 _START_FAILED = re.compile(r"failed to start|initialization failed")
 _WINDING_DOWN = re.compile(
     r"(?i)shut|abort|exit|terminat|kill|finished|stop|clos|clean|destroy|signal|waiting"
@@ -28,7 +29,7 @@ _REPORTS_THAT_PROVE_LIFE = 3
 
 @dataclass
 class Timeline:
-    """The numbers of the lines that show how far the engine got."""
+    """Where in the order of lines the engine showed how far it got."""
 
     ready: int | None = None
     serving: int | None = None
@@ -36,23 +37,23 @@ class Timeline:
     generating: list[int] = field(default_factory=list)
     answered: int = 0
     progressed: int = 0
-    aftermath: list[tuple[int, Aftermath, str]] = field(default_factory=list)
+    aftermath: dict[Aftermath, Sign] = field(default_factory=dict)
 
     def feed(self, line: Line) -> None:
         text = line.text[:1000]
         if _SERVING.search(text):
-            self.serving = self.serving or line.number
+            self.serving = self.serving or line.order
             if _GENERATING.search(text):
-                self.generating.append(line.number)
+                self.generating.append(line.order)
             elif _ANSWERED.search(text):
-                self.answered = line.number
+                self.answered = line.order
         elif line.level == "INFO":
             if _READY.search(text):
-                self.ready = self.ready or line.number
+                self.ready = self.ready or line.order
             elif line.logger and text and not _WINDING_DOWN.search(text):
-                self.progressed = line.number
-        elif kind := aftermath_in(text):
-            self.aftermath.append((line.number, kind, text.strip()))
+                self.progressed = line.order
+        elif not _SOURCE_CODE.match(text) and (kind := aftermath_in(text)):
+            self.aftermath.setdefault(kind, Sign(line.order, kind, text.strip()))
         if line.level in (None, "ERROR") and _START_FAILED.search(text):
             self.start_failed = True
 
@@ -84,7 +85,7 @@ def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
 
 
 def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
-    line = suspect.report.chain[-1].line.number
+    line = suspect.report.chain[-1].line.order
     if suspect.report.native:
         return False
     if timeline.ready and timeline.ready > line:
@@ -92,7 +93,8 @@ def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
     reports = timeline.generating
     if len(reports) >= _REPORTS_THAT_PROVE_LIFE and reports[-_REPORTS_THAT_PROVE_LIFE] > line:
         return True
-    return suspect.weight is Weight.UNCLEAR and max(timeline.answered, timeline.progressed) > line
+    unproven = suspect.weight is Weight.UNCLEAR or (suspect.report.quoted and bool(timeline.aftermath))
+    return unproven and max(timeline.answered, timeline.progressed) > line
 
 
 def _relayed_to_caller(suspect: Suspect, answered_with_error: set[str]) -> bool:
@@ -103,7 +105,7 @@ def _relayed_to_caller(suspect: Suspect, answered_with_error: set[str]) -> bool:
 
 def _follows_a_death(suspect: Suspect, suspects: list[Suspect]) -> bool:
     return suspect.cause.exception == "SIGABRT" and any(
-        other.aftermath and other.line < suspect.line for other in suspects
+        other.aftermath and other.order < suspect.order for other in suspects
     )
 
 
@@ -116,7 +118,7 @@ def _unless_overtaken(first: Suspect, peers: list[Suspect], timeline: Timeline) 
     if first.report.native or _ends_engine_core(first):
         return first
     core = next(filter(_ends_engine_core, peers), None)
-    return core if core and first.line < timeline.answered < core.line else first
+    return core if core and first.order < timeline.answered < core.order else first
 
 
 def _best_told(chosen: Suspect, standing: list[Suspect]) -> Suspect:
@@ -132,15 +134,11 @@ def _best_told(chosen: Suspect, standing: list[Suspect]) -> Suspect:
             ):
                 return other
     elif not any(frame.function in _START_FUNCTIONS | _SERVING_FUNCTIONS for frame in chosen.cause.frames):
-        same = [other for other in standing if _headline(other) == _headline(chosen)]
+        same = [other for other in standing if other.headline == chosen.headline]
         fullest = max(same, key=lambda other: len(other.cause.frames))
         if fullest.cause.process == chosen.cause.process or not chosen.cause.frames:
             return fullest if len(fullest.cause.frames) > len(chosen.cause.frames) + 3 else chosen
     return chosen
-
-
-def _headline(suspect: Suspect) -> str:
-    return str(suspect.cause).partition("\n")[0]
 
 
 def phase_of(suspect: Suspect | None, timeline: Timeline) -> Literal["start", "serving"] | None:

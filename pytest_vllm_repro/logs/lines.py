@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import NamedTuple
 
 from pytest_vllm_repro.logs.excerpts import Excerpt
@@ -26,12 +27,16 @@ class Writer(NamedTuple):
 
 class Line(NamedTuple):
     number: int
+    order: int
+    """Counts the lines as first printed; many share a number where newlines were lost."""
     text: str
     writer: Writer
     level: str | None = None
     logger: str | None = None
     """The `file:line` of the logging call. vLLM repeats it on every line of one message."""
 
+
+_Origin = tuple[Writer, str | None, str | None]
 
 _LEVEL = r"DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL"
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
@@ -57,6 +62,8 @@ _PREFIXES = (
     rf"[ \t-]{{0,10}}\[?(?P<other_level>{_LEVEL})(?:\]|:(?:[\w.]{{1,60}}:)?| [\w.]{{1,60}}:\d{{1,6}} --| -| in \w+:)",
     # glog, as torch uses it
     rf"\[?(?P<initial>[IWEF])(?:\d{{3,4}} {_CLOCK})?(?: \d{{1,20}})? (?P<source>[\w./-]{{1,120}}\.\w{{1,3}}:\d{{1,6}})\]",
+    # srun --label and mpirun --tag-output
+    r"(?P<task> {0,4}\d{1,4}:(?= )|\[\d{1,5},\d{1,5}\]<std(?:out|err)>:)",
     # an exception group's margin, and a quoted reply
     r" {0,12}[|>]|(?: {1,12})\+(?= )",
 )
@@ -94,15 +101,19 @@ _EXCEPTION_AFTER_FRAME = re.compile(
 _FRAME = re.compile(rf"\s*{FRAME}")
 _HEAD = re.compile(rf"(.{{0,200}}?[\s:|\]>])(?={_unnamed(_PROCESS, _VLLM_LOGGER, _RANK, TRACEBACK, FRAME)})")
 _LINES_TO_LEARN_FROM = 300
+_UNKNOWN_ORIGIN: _Origin = (Writer(), None, None)
 
 
-def split_lines(excerpt: Excerpt) -> Iterator[Line]:
-    physical = unmangle(excerpt.text).split("\n")
-    margin = _learn_margin(physical)
-    for number, text in enumerate(physical, excerpt.first_line):
-        for part in text.rstrip(INNER_BREAK).split(INNER_BREAK):
-            found = margin.match(part) if margin else None
-            yield from _split_joined(number, part, found.end() if found else 0)
+def split_lines(excerpts: Iterable[Excerpt]) -> Iterator[Line]:
+    order = count(1)
+    for excerpt in excerpts:
+        physical = unmangle(excerpt.text).split("\n")
+        margin = _learn_margin(physical)
+        for number, text in enumerate(physical, excerpt.first_line):
+            for part in text.rstrip(INNER_BREAK).split(INNER_BREAK):
+                found = margin.match(part) if margin else None
+                for content, origin in _split_joined(part, found.end() if found else 0):
+                    yield Line(number, next(order), content, *origin)
 
 
 def _learn_margin(lines: list[str]) -> re.Pattern[str] | None:
@@ -113,10 +124,10 @@ def _learn_margin(lines: list[str]) -> re.Pattern[str] | None:
         head = _HEAD.match(line)
         if head and not _LINE_START.search(line, 0, head.end()) and not _LINE_START.match(line.lstrip()):
             margin = head[1].rstrip()
-            if _read_prefixes(0, margin + " ", 0)[1] < len(margin) and not re.search(_LEVEL, margin):
+            if _read_prefixes(margin + " ", 0)[1] < len(margin) and not re.search(_LEVEL, margin):
                 parts = re.split(r"(\d+|\s+)", margin.lstrip())
                 shapes["".join(_shape_of(part) for part in parts)] += 1
-    common = [shape for shape, count in shapes.most_common(8) if count >= 2]
+    common = [shape for shape, times in shapes.most_common(8) if times >= 2]
     return re.compile(rf"\s*+(?:{'|'.join(sorted(common, key=len, reverse=True))})\s?") if common else None
 
 
@@ -124,10 +135,10 @@ def _shape_of(part: str) -> str:
     return r"\d++" if part.isdecimal() else r"\s++" if part.isspace() else re.escape(part)
 
 
-def _split_joined(number: int, text: str, position: int) -> Iterator[Line]:
+def _split_joined(text: str, position: int) -> Iterator[tuple[str, _Origin]]:
     starts = _LINE_START
     while True:
-        line, position = _read_prefixes(number, text, position)
+        origin, position = _read_prefixes(text, position)
         own_start = _OWN_START.match(text, position)
         search_from = own_start.end() if own_start else position
         following = starts.search(text, search_from)
@@ -138,9 +149,9 @@ def _split_joined(number: int, text: str, position: int) -> Iterator[Line]:
         frame = _FRAME.match(content)
         exception = frame and _EXCEPTION_AFTER_FRAME.search(content, frame.end())
         if exception:
-            yield line._replace(text=content[: exception.start()])
+            yield content[: exception.start()], origin
             content = content[exception.start() :]
-        yield line._replace(text=content)
+        yield content, origin
         if not following:
             return
         position = following.start()
@@ -149,7 +160,7 @@ def _split_joined(number: int, text: str, position: int) -> Iterator[Line]:
 _OWN_START = re.compile(rf"\s*(?:{_unnamed(TRACEBACK, FRAME)}|[\w.-]{{1,80}}|\S)")
 
 
-def _read_prefixes(number: int, text: str, position: int) -> tuple[Line, int]:
+def _read_prefixes(text: str, position: int) -> tuple[_Origin, int]:
     fields: dict[str, str] = {}
     while found := _PREFIX.match(text, position):
         if found.lastgroup:
@@ -159,9 +170,11 @@ def _read_prefixes(number: int, text: str, position: int) -> tuple[Line, int]:
                 fields = {}
             fields |= new
         position = found.end()
+    if not fields:
+        return _UNKNOWN_ORIGIN, position
     rank = fields.get("rank")
     writer = Writer(
-        fields.get("container") or fields.get("pod"),
+        fields.get("container") or fields.get("pod") or fields.get("task"),
         fields.get("process"),
         fields.get("pid"),
         int(rank) if rank else None,
@@ -169,7 +182,7 @@ def _read_prefixes(number: int, text: str, position: int) -> tuple[Line, int]:
     level = (
         fields.get("level") or fields.get("other_level") or _LEVEL_BY_INITIAL.get(fields.get("initial", ""))
     )
-    return Line(number, "", writer, level, fields.get("logger") or fields.get("source")), position
+    return (writer, level, fields.get("logger") or fields.get("source")), position
 
 
 def _starts_over(fields: dict[str, str], new: dict[str, str]) -> bool:

@@ -4,7 +4,7 @@ import re
 
 from pytest_vllm_repro.logs.cause import Frame
 from pytest_vllm_repro.logs.lines import CLASS_ENDING, FRAME, Line
-from pytest_vllm_repro.logs.tracebacks import MESSAGE_CHARS, Raised, Report
+from pytest_vllm_repro.logs.tracebacks import MESSAGE_CHARS, Raised, Report, add_report
 
 REJECTED = "SystemExit"
 
@@ -59,7 +59,9 @@ _ARGPARSE = re.compile(
     r"(?:vllm|serve|\.py|api_server|cli\.main): error: (?P<message>.+)"
     r"|(?:^|: )error: (?P<sure>(?:unrecognized arguments|the following arguments are|argument -|ambiguous option).+)"
 )
-_MENTION = re.compile(rf"(?<![\w.])(?:\w{{1,40}}\.){{0,8}}([A-Z]\w{{1,60}}{CLASS_ENDING}): +([^`]+)")
+_MENTION = re.compile(
+    rf"(?<![\w.])(?<!except )(?<!from )(?:\w{{1,40}}\.){{0,8}}([A-Z]\w{{1,60}}{CLASS_ENDING}): +([^`]+)"
+)
 _WORTH_A_LOOK = re.compile(
     r"fault|atchdog|HW Exc|aborting|free|alloc|chunk|corrupted|LLVM|terminate|ill|OOM|oom|Fatal|signal|\* SIG"
     r"|Aborted|Bus e|Floating|what\(|rror: "
@@ -100,12 +102,12 @@ class NativeCollector:
             self._add(_SIGNALS.get(said, said), said if found["python"] else text[found.start() :], line)
         elif found := _ARGPARSE.search(text):
             self._add(REJECTED, found["message"] or found["sure"], line)
-        elif line.level in (None, "ERROR", "CRITICAL") and (found := _MENTION.search(text)) and found.start():
-            self.mentions.append(Report([Raised(found[1], found[2].strip(), line)]))
+        elif not (line.level or line.writer.pid) and (found := _MENTION.search(text)) and found.start():
+            add_report(self.mentions, Report([Raised(found[1], found[2].strip(), line)], quoted=True))
 
     def _add(self, name: str, message: str, line: Line) -> Raised:
         raised = Raised(name, message, line)
-        self.reports.append(Report([raised], native=True))
+        add_report(self.reports, Report([raised], native=True))
         self._stack_lines_left = _STACK_LINES
         self._in_current_thread = "Segfault encountered" in message
         return raised
@@ -114,7 +116,7 @@ class NativeCollector:
         """Signal handlers print the innermost frame first, and faulthandler prints every thread."""
         self._stack_lines_left -= 1
         raised = self.reports[-1].chain[0]
-        if line.logger or line.writer != raised.line.writer:
+        if not text or line.logger or line.writer != raised.line.writer:
             return
         if text.startswith(("Current thread 0x", "Stack (most recent call first)")):
             self._in_current_thread = True

@@ -1,17 +1,23 @@
 """From a log, as an engine wrote it or as someone pasted it, to the root cause."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import IO, Literal
 
+from pytest_vllm_repro.logs.aftermath import Aftermath, Sign
 from pytest_vllm_repro.logs.blame import Timeline, blame, phase_of
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.excerpts import BLOCK_BYTES, excerpts
-from pytest_vllm_repro.logs.lines import split_lines
+from pytest_vllm_repro.logs.facts import LoggedFacts, PastedFacts, begins_a_run, best_launch
+from pytest_vllm_repro.logs.launch import Launch
+from pytest_vllm_repro.logs.lines import Line, split_lines
 from pytest_vllm_repro.logs.native import NativeCollector
-from pytest_vllm_repro.logs.suspects import suspect_from
+from pytest_vllm_repro.logs.suspects import Suspect, Weight, suspect_from
 from pytest_vllm_repro.logs.tracebacks import TracebackCollector
+
+_RUNS_KEPT = 10
 
 
 @dataclass(frozen=True)
@@ -20,10 +26,33 @@ class Reading:
     """None when the text holds only aftermath, or no failure at all."""
     rejected: bool = False
     """argparse refused the command line; the cause is then a `SystemExit` with its message."""
+    hearsay: bool = False
+    """The cause is only quoted or hinted at; a fuller log would say more."""
     phase: Literal["start", "serving"] | None = None
+    aftermath: tuple[Sign, ...] = ()
+    """The first sign of each kind, in the order of the text."""
+    survived: Cause | None = None
+    """The last exception that the engine handled or outlived."""
+    cut_off: bool = False
+    """The text ends inside a traceback."""
     version: str | None = None
-    model: str | None = None
-    options: dict[str, object] = field(default_factory=dict)
+    architecture: str | None = None
+    launch: Launch | None = None
+    commands: tuple[Launch, ...] = ()
+    """Every pasted command that starts an engine."""
+    endpoint: str | None = None
+    sampling: dict[str, object] = field(default_factory=dict)
+    """The fields of a request that was running when the engine died."""
+    runs: int = 1
+    """How many starts of an engine the text holds. The rest describes the last one that failed."""
+
+    @property
+    def model(self) -> str | None:
+        return self.launch.model if self.launch else None
+
+    @property
+    def options(self) -> dict[str, object]:
+        return self.launch.options if self.launch else {}
 
 
 def read_log(path: Path, *, start: int = 0, end: int | None = None) -> Reading:
@@ -38,19 +67,76 @@ def read_text(text: str) -> Reading:
     return read_chunks(data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
 
 
-def chunks_of(file: BinaryIO, size: int | None = None) -> Iterator[bytes]:
+def chunks_of(file: IO[bytes], size: int | None = None) -> Iterator[bytes]:
     while chunk := file.read(BLOCK_BYTES if size is None else min(BLOCK_BYTES, size)):
         size = None if size is None else size - len(chunk)
         yield chunk
 
 
 def read_chunks(chunks: Iterable[bytes], first_line: int = 1) -> Reading:
-    tracebacks, native, timeline = TracebackCollector(), NativeCollector(), Timeline()
-    for excerpt in excerpts(chunks, first_line):
-        for line in split_lines(excerpt):
-            tracebacks.feed(line)
-            native.feed(line)
-            timeline.feed(line)
-    suspects = sorted(map(suspect_from, tracebacks.reports + native.reports), key=lambda s: s.line)
-    blamed = blame(suspects, timeline)
-    return Reading(blamed and blamed.cause, bool(blamed and blamed.rejected), phase_of(blamed, timeline))
+    pasted, runs, count = PastedFacts(), deque([_Run()], maxlen=_RUNS_KEPT), 1
+    for line in split_lines(excerpts(chunks, first_line)):
+        if begins_a_run(line) and runs[-1].has_ended():
+            runs.append(_Run())
+            count += 1
+        runs[-1].feed(line)
+        pasted.feed(line)
+    readings = [run.reading(pasted, count) for run in reversed(runs)]
+    return next((reading for reading in readings if reading.cause or _died(reading)), readings[0])
+
+
+def _died(reading: Reading) -> bool:
+    return any(sign.kind not in (Aftermath.STOPPED, Aftermath.UNREACHABLE) for sign in reading.aftermath)
+
+
+class _Run:
+    """One start of an engine. A restarted container or `nohup.out` holds several."""
+
+    def __init__(self) -> None:
+        self._tracebacks = TracebackCollector()
+        self._native = NativeCollector()
+        self._timeline = Timeline()
+        self._facts = LoggedFacts()
+        self._reports_weighed = 0
+
+    def feed(self, line: Line) -> None:
+        self._tracebacks.feed(line)
+        self._native.feed(line)
+        self._timeline.feed(line)
+        self._facts.feed(line)
+
+    def has_ended(self) -> bool:
+        new = self._tracebacks.reports[self._reports_weighed :]
+        self._reports_weighed += len(new)
+        fatal = any(suspect_from(report).weight is Weight.FATAL for report in new)
+        return fatal or bool(self._native.reports or self._timeline.aftermath)
+
+    def reading(self, pasted: PastedFacts, runs: int) -> Reading:
+        reports = self._tracebacks.reports + self._native.reports + self._native.mentions
+        suspects = sorted(map(suspect_from, reports), key=lambda suspect: suspect.order)
+        blamed = blame(suspects, self._timeline)
+        survived = [s.cause for s in suspects if not blamed and not s.aftermath and not s.report.quoted]
+        commands = pasted.commands()
+        return Reading(
+            cause=blamed.cause if blamed else None,
+            rejected=bool(blamed and blamed.rejected),
+            hearsay=bool(blamed and blamed.weight is Weight.HEARSAY),
+            phase=phase_of(blamed, self._timeline),
+            aftermath=self._aftermath(suspects),
+            survived=survived[-1] if survived else None,
+            cut_off=self._tracebacks.cut_off,
+            version=self._facts.version or pasted.version,
+            architecture=self._facts.architecture,
+            launch=best_launch(self._facts.launches(), commands, self._facts.model),
+            commands=tuple(commands),
+            endpoint=self._facts.endpoint,
+            sampling=self._facts.sampling(),
+            runs=runs,
+        )
+
+    def _aftermath(self, suspects: list[Suspect]) -> tuple[Sign, ...]:
+        raised = [Sign(s.order, s.aftermath, s.headline) for s in suspects if s.aftermath]
+        first: dict[Aftermath, Sign] = {}
+        for sign in sorted([*raised, *self._timeline.aftermath.values()]):
+            first.setdefault(sign.kind, sign)
+        return tuple(first.values())

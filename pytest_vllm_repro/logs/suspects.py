@@ -25,8 +25,12 @@ class Suspect:
     report: Report
 
     @property
-    def line(self) -> int:
-        return self.report.chain[0].line.number
+    def order(self) -> int:
+        return self.report.chain[0].line.order
+
+    @property
+    def headline(self) -> str:
+        return str(self.cause).partition("\n")[0]
 
     @property
     def rejected(self) -> bool:
@@ -52,6 +56,7 @@ _ENGINE_FUNCTIONS = {
     *("run_engine_core", "run_busy_loop", "worker_busy_loop", "worker_main", "execute_method"),
     *("run_mp_engine", "run_engine_loop", "engine_step", "execute_model", "_run_worker_process"),
 }
+_ENGINE_LOGGERS = re.compile(r"\b(?:core|engine|async_llm_engine|\w+_executor|worker_base|ray_utils)\.py")
 _PROCESS_ENTRIES = {"<module>", "_run_module_as_main", "spawn_main", "_bootstrap"}
 _SIDE_WORK = re.compile(r"uvicorn/protocols|starlette/|fastapi/|usage_lib|resource_tracker|/logging/__init__")
 _RELAYED = re.compile(r"Worker failed with error '(.*)', please check the stack trace", re.DOTALL)
@@ -78,7 +83,7 @@ def suspect_from(report: Report) -> Suspect:
     if report.native and name == REJECTED:
         aftermath = None
     weight = _weigh(report, files)
-    if vague:
+    if vague or report.quoted:
         weight = min(weight, Weight.HEARSAY)
     process = _process(report, root)
     cause = Cause(name, message, tuple(frames), process, _rank(root), root.line.number)
@@ -144,6 +149,9 @@ def _weigh(report: Report, files: str) -> Weight:
             return Weight.FATAL
     if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files):
         return Weight.HARMLESS
+    # The text may begin inside the traceback, after the frames and the words that would say more.
+    if first.line.level == "ERROR" and _ENGINE_LOGGERS.search(first.line.logger or "") and not report.lead_in:
+        return Weight.FATAL
     return Weight.UNCLEAR
 
 

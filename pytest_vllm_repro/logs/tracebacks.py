@@ -17,6 +17,9 @@ from pytest_vllm_repro.logs.lines import (
 )
 
 MESSAGE_CHARS = 4000
+_MOST_REPORTS = 4000
+_MOST_STREAMS = 5000
+_LONGEST_CHAIN = 20
 _FRAMES = 200
 _MESSAGE_LINES = 40
 _UNPREFIXED_MESSAGE_LINES = 8
@@ -45,6 +48,15 @@ class Report:
     """What its process printed just before, such as `Exception ignored in`."""
     native: bool = False
     """Printed by C++, the kernel or a signal handler as a process died."""
+    quoted: bool = False
+    """Named inside a sentence."""
+
+
+def add_report(reports: list[Report], report: Report) -> None:
+    """Append, giving up the middle of a flood."""
+    if len(reports) >= _MOST_REPORTS:
+        del reports[_MOST_REPORTS // 4 : -_MOST_REPORTS // 4]
+    reports.append(report)
 
 
 @dataclass
@@ -84,7 +96,13 @@ class TracebackCollector:
         self._latest: dict[Writer, _Stream] = {}
         self._recent: dict[Writer, deque[str]] = {}
 
+    @property
+    def cut_off(self) -> bool:
+        return any(stream.open and stream.frames for stream in self._streams.values())
+
     def feed(self, line: Line) -> None:
+        if len(self._streams) > _MOST_STREAMS:
+            self._streams, self._latest, self._recent = {}, {}, {}
         key = (line.writer, line.level, line.logger)
         stream = self._streams.get(key) or self._streams.setdefault(key, _Stream())
         latest = self._latest.get(line.writer, stream)
@@ -125,12 +143,12 @@ class TracebackCollector:
         if not stream.open:
             self._begin(stream, raised.line)
         raised.frames = list(stream.frames)
-        if stream.link and stream.report:
+        if stream.link and stream.report and len(stream.report.chain) < _LONGEST_CHAIN:
             raised.link = stream.link
             stream.report.chain.append(raised)
         else:
             stream.report = Report([raised], stream.lead_in)
-            self.reports.append(stream.report)
+            add_report(self.reports, stream.report)
         stream.open, stream.link = False, None
         # A KeyError's message is a repr, which has one line.
         one_line = raised.name in ("KeyError", "KeyboardInterrupt")

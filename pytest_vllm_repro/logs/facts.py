@@ -1,0 +1,133 @@
+"""Gathers what the text states about the engine: its version, its launch and its last request."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from pytest_vllm_repro.logs.commands import COMMAND_START, commands_in, exports_in
+from pytest_vllm_repro.logs.launch import Launch, launch_in, sampling_in
+from pytest_vllm_repro.logs.lines import Line
+
+_NUMBER = r"(\d{1,3}\.\d{1,3}(?:\.\d{1,3})?(?:\.?(?:rc|a|b|post|dev)\d{1,9}){0,3}(?:\+\w{1,40}(?:\.\w{1,40}){0,4})?)"
+_LOGGED_VERSION = re.compile(
+    rf"(?:vLLM (?:API )?server version |LLM engine \(v|^[^A-Za-z0-9]{{0,200}}version ){_NUMBER}"
+)
+_BANNER_VERSION = re.compile(rf"(?:[^\x00-\x7f]|\?\?) {{1,4}}version {_NUMBER}")
+_BANNER_MODEL = re.compile(r"(?:[^\x00-\x7f]|\?\?) {1,4}model +(\S+)")
+_SAID_VERSION = re.compile(
+    rf"(?i)(?<![\w/.-])(?:vllm/)?vllm(?:-openai|-cpu)?(?: version)?(?: {{0,40}}: ?|==| {{1,40}}| is )v?(?=[01]\.){_NUMBER}"
+)
+_LOADING = re.compile(r"Starting to load model (\S+?)\.\.\.")
+_ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,80})")
+_ENDPOINT = re.compile(r'"POST (/[\w/]{1,80}) HTTP/')
+_START = re.compile(r"non-default args: |vLLM (?:API )?server version")
+_COMMAND_CHARS = 20_000
+# Parsing a launch costs far more than skipping a line, and a log states few.
+_MOST_PARSED = 200
+
+
+def begins_a_run(line: Line) -> bool:
+    return bool(_START.search(line.text) or ("version " in line.text and _BANNER_VERSION.search(line.text)))
+
+
+@dataclass
+class LoggedFacts:
+    """What one run of an engine says of itself."""
+
+    version: str | None = None
+    model: str | None = None
+    architecture: str | None = None
+    endpoint: str | None = None
+    _launch_lines: dict[str, str] = field(default_factory=dict)
+    _request_line: str = ""
+
+    def feed(self, line: Line) -> None:
+        text = line.text
+        if not self.version and ("version " in text or "engine (v" in text):
+            found = _BANNER_VERSION.search(text) or _LOGGED_VERSION.search(text)
+            if found and (line.logger or not found[0].lstrip().startswith("version")):
+                self.version = found[1]
+        if "model " in text and (found := _BANNER_MODEL.search(text) or _LOADING.search(text[:1000])):
+            self.model = self.model or found[1]
+        if found := _ARCHITECTURE.match(text):
+            self.architecture = self.architecture or found[1]
+        if '"POST ' in text and (found := _ENDPOINT.search(text)):
+            self.endpoint = found[1]
+        if "Dumping scheduler output" in text:
+            self._request_line = self._request_line or text
+        for marker in ("non-default args: ", "args: Namespace(", "with config: "):
+            if marker in text:
+                self._launch_lines.setdefault(marker, text)
+
+    def launches(self) -> list[Launch]:
+        """The most exact first."""
+        markers = ("non-default args: ", "args: Namespace(", "with config: ")
+        return [launch for marker in markers if (launch := launch_in(self._launch_lines.get(marker, "")))]
+
+    def sampling(self) -> dict[str, object]:
+        return sampling_in(self._request_line) or {}
+
+
+class PastedFacts:
+    """What the person wrote around the log."""
+
+    def __init__(self) -> None:
+        self.version: str | None = None
+        self._commands: list[tuple[str, dict[str, object]]] = []
+        self._exported: dict[str, object] = {}
+        self._pending = ""
+
+    def feed(self, line: Line) -> None:
+        text = line.text.strip()[:_COMMAND_CHARS]
+        if (
+            self._pending
+            and len(self._pending) < _COMMAND_CHARS
+            and not line.logger
+            and self._continues(text)
+        ):
+            self._pending += " " + text
+            return
+        self._flush()
+        if line.logger or line.writer.pid or text.startswith(("usage:", "File ")):
+            return
+        if "export " in text and len(self._exported) < _MOST_PARSED:
+            self._exported |= exports_in(text)
+        if COMMAND_START.search(text) or re.match(r"(?:\$ )?[A-Z][A-Z0-9_]+=.*\\$", text):
+            self._pending = text
+        if not self.version and not re.search(r"(?:Error|Warning): ", text):
+            self._read_version(text)
+
+    def commands(self) -> list[Launch]:
+        self._flush()
+        return [launch for text, exported in self._commands for launch in commands_in(text, exported)]
+
+    def _continues(self, text: str) -> bool:
+        inside_json = self._pending.count("{") > self._pending.count("}") and not text.startswith("```")
+        return self._pending.endswith("\\") or text.startswith("--") or (inside_json and bool(text))
+
+    def _flush(self) -> None:
+        if self._pending and len(self._commands) < 8:
+            self._commands.append((self._pending, dict(self._exported)))
+            self._read_version(self._pending)
+        self._pending = ""
+
+    def _read_version(self, text: str) -> None:
+        if not self.version and (found := _SAID_VERSION.search(text)):
+            self.version = found[1]
+
+
+def best_launch(logged: list[Launch], commands: list[Launch], model: str | None) -> Launch | None:
+    """The most exact statement of the launch, with its gaps filled from the others."""
+    ranked = sorted(logged + commands[:1], key=lambda launch: not launch.complete)
+    if not ranked:
+        return Launch("the log", model, complete=False) if model else None
+    best = ranked[0]
+    options, unreadable = dict(best.options), dict(best.unreadable)
+    for other in ranked[1:]:
+        for name in unreadable.keys() & other.options.keys():
+            options[name] = other.options[name]
+            del unreadable[name]
+    model = next((launch.model for launch in ranked if launch.model), model)
+    if model:
+        unreadable.pop("model", None)
+    env = commands[0].env if commands else {}
+    return replace(best, model=model, options=options, env=env, unreadable=unreadable)

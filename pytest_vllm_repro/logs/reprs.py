@@ -1,0 +1,83 @@
+"""Reads the Python reprs in vLLM's log as plain data. Nothing is ever executed."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_LONGEST = 30_000
+_DEEPEST = 8
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[(\[{<>}\]),]""")
+_FIELD = re.compile(r"""\s*(?:(\w+)=|['"]([\w.-]+)['"]: ?)(.*)""", re.DOTALL)
+_CALL = re.compile(r"[A-Za-z_]\w*\(")
+_ENUM = re.compile(r"<\w+\.(\w+): (.+)>")
+_WORD = re.compile(r"[\w./:+-]+")
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A value that the text does not spell out."""
+
+    text: str
+
+
+def read_fields(text: str, depth: int = 0) -> dict[str, object]:
+    """`a=1, b=2` or `'a': 1, 'b': 2`, up to the bracket that closes them."""
+    fields = (_FIELD.fullmatch(item) for item in _items(text[:_LONGEST]))
+    return {found[1] or found[2]: read_value(found[3], depth + 1) for found in fields if found}
+
+
+def read_value(text: str, depth: int = 0) -> object:
+    text = text.strip()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return plain(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        pass
+    if depth > _DEEPEST:
+        return Unreadable(text)
+    if enum := _ENUM.fullmatch(text):
+        value = read_value(enum[2], depth + 1)
+        return value if isinstance(value, str | int) else enum[1]
+    if (opening := _CALL.match(text) or re.match(r"\{", text)) and text.endswith((")", "}")):
+        # A config object prints every field; the unset and the derived ones cannot be passed back.
+        fields = read_fields(text[opening.end() :], depth)
+        return {name: value for name, value in fields.items() if _was_set(name, value)} or Unreadable(text)
+    return text if _WORD.fullmatch(text) else Unreadable(text)
+
+
+def plain(value: object, depth: int = 0) -> object:
+    """`value` in JSON's types. Raises ValueError for anything else."""
+    if depth > _DEEPEST:
+        raise ValueError("nested too deeply")
+    if isinstance(value, dict):
+        return {str(plain(name, depth + 1)): plain(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if value is None or (isinstance(value, int | float) and abs(value) < 1e30 and math.isfinite(value)):
+        return value
+    raise ValueError("not plain data")
+
+
+def _was_set(name: str, value: object) -> bool:
+    derived = name.startswith("_") or name in ("engine_id", "compilation_time", "cache_dir")
+    return not derived and not isinstance(value, Unreadable) and value not in (None, "", [], {})
+
+
+def _items(text: str) -> Iterator[str]:
+    """The comma-separated items. A last one that no bracket closes may be cut off, and is left out."""
+    depth = start = 0
+    for token in _TOKEN.finditer(text):
+        if token[0] in ("(", "[", "{", "<"):
+            depth += 1
+        elif token[0] in (")", "]", "}", ">"):
+            depth -= 1
+        if depth < 0 or (depth == 0 and token[0] == ","):
+            yield text[start : token.start()]
+            start = token.end()
+        if depth < 0:
+            return
