@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _TICK_SECONDS = 0.05
+_LISTING_SECONDS = 0.5
 _SHM_LOOKS = (0, 0.2, 1, 4)  # seconds after a new entry: its maker may not have mapped it yet
 _PR_SET_CHILD_SUBREAPER = 36
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -85,11 +86,12 @@ class _Watch:
         self._journal = journal
         self._stopping = False
         self._root = 0
-        self._names: dict[int, str] = {}
+        self._names: dict[int, tuple[str, str]] = {}  # the kernel's 15 letters, and the whole title
         self._pidfds: dict[int, int] = {}
         self._poller = select.poll()
         self._judged: set[int] = set()
         self._newest_pid = b""
+        self._next_listing = 0.0
         self._shm_seen = set(journal.shm_before)
         self._shm_looks: list[float] = []
 
@@ -130,9 +132,9 @@ class _Watch:
 
     def _discover(self) -> None:
         newest = procfs.read("/proc/loadavg").rpartition(b" ")[2]
-        if newest == self._newest_pid and newest.strip(b"0\n"):
-            return  # Nothing on the host has forked.
-        self._newest_pid = newest
+        if newest == self._newest_pid and time.monotonic() < self._next_listing:
+            return  # Nothing on the host seems to have forked.
+        self._newest_pid, self._next_listing = newest, time.monotonic() + _LISTING_SECONDS
         present = set(procfs.pids())
         fresh = {pid: now for pid in present - self._judged if (now := procfs.stat(pid))}
         self._judged = present
@@ -148,7 +150,7 @@ class _Watch:
 
     def _adopt(self, pid: int, now: procfs.Stat) -> None:
         self._journal.processes[pid] = now.start
-        self._names[pid] = now.comm
+        self._names[pid] = (now.comm, now.comm)
         with contextlib.suppress(OSError, AttributeError):  # Before Linux 5.3, exits wait for a tick.
             self._pidfds[pid] = os.pidfd_open(pid)
             self._poller.register(self._pidfds[pid], select.POLLIN)
@@ -159,13 +161,14 @@ class _Watch:
         for pid, start in reversed(list(self._journal.processes.items())):
             now = procfs.stat(pid)
             if now and now.start == start and not now.ended:
-                self._names[pid] = procfs.title(pid, now.comm) or self._names[pid]
+                if title := procfs.title(pid, now.comm):
+                    self._names[pid] = (now.comm, title)
                 continue
             status = reaped.get(pid)
-            name = self._names.pop(pid)
+            comm, name = self._names.pop(pid)
             if now and now.start == start:
                 status = now.status
-                name = name if name.startswith(now.comm) else now.comm
+                name = name if now.comm == comm else now.comm
             if (pidfd := self._pidfds.pop(pid, None)) is not None:
                 status = _status_from_pidfd(pidfd) if status is None else status
                 self._poller.unregister(pidfd)

@@ -49,8 +49,10 @@ def thread_env(workers: int, release: Version | None) -> dict[str, str]:
     Left alone, every engine pins its threads to the same first cores. So nothing is pinned.
     """
     physical = min(len(cores()), psutil.cpu_count(logical=False) or len(cores()))
+    # Before "nobind" there was "all", said once for each rank.
+    is_old = release is not None and release < Version("0.11.1")
     return {
-        "VLLM_CPU_OMP_THREADS_BIND": "all" if release and release < Version("0.11.1") else "nobind",
+        "VLLM_CPU_OMP_THREADS_BIND": "|".join(["all"] * workers) if is_old else "nobind",
         "OMP_NUM_THREADS": str(max(1, (physical - 1) // workers)),  # one core is the API server's
     }
 

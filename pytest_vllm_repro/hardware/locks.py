@@ -40,8 +40,11 @@ def try_lock(key: str) -> int | None:
         descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL)
         os.fchmod(descriptor, 0o644)  # whatever the umask
     except FileExistsError:
-        # Without O_CREAT, which Linux refuses on another user's file in a sticky folder.
-        descriptor = os.open(path, flags)
+        try:
+            # Without O_CREAT, which Linux refuses on another user's file in a sticky folder.
+            descriptor = os.open(path, flags)
+        except PermissionError:
+            return None  # Its maker has not reached fchmod.
     if lock_descriptor(descriptor, blocking=False):
         return descriptor
     os.close(descriptor)

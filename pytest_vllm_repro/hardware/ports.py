@@ -16,13 +16,7 @@ _TORCH = range(29400, 29600)  # default rendezvous ports of torch.distributed an
 
 def reserve_ports(lease: Lease, count: int = 1) -> range:
     """Consecutive ports that are free now, and reserved until the lease ends."""
-    starts = range(_FIRST, 65536 - count, _BLOCK)
-    ephemeral = _ephemeral_range()
-    calm = [at for at in starts if not any(_overlap(range(at, at + count), r) for r in (ephemeral, _TORCH))]
-    # At random, so that runs which do not share a lease folder seldom meet.
-    choices = calm or list(starts)
-    secrets.SystemRandom().shuffle(choices)
-    for start in choices:
+    for start in _starts(count):
         ports = range(start, start + count)
         try:
             descriptors = try_lock_all([f"ports-{port}" for port in ports[::_BLOCK]])
@@ -34,6 +28,16 @@ def reserve_ports(lease: Lease, count: int = 1) -> range:
         for descriptor in descriptors or ():
             os.close(descriptor)
     raise Blocked(f"found no {count} consecutive free TCP ports from {_FIRST} up")
+
+
+def _starts(count: int) -> list[int]:
+    starts = range(_FIRST, 65536 - count, _BLOCK)
+    ephemeral = _ephemeral_range()
+    calm = [at for at in starts if not any(_overlap(range(at, at + count), r) for r in (ephemeral, _TORCH))]
+    # At random, so that runs which do not share a lease folder seldom meet.
+    choices = calm or list(starts)
+    secrets.SystemRandom().shuffle(choices)
+    return choices
 
 
 def _ephemeral_range() -> range:

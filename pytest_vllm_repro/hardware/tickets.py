@@ -22,6 +22,7 @@ from pytest_vllm_repro.guest.keeper_journal import write_json
 from pytest_vllm_repro.hardware.locks import lock_folder, make_lock_folder
 
 _FILE = "ticket.json"
+_LITTER_SECONDS = 60
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Claim:
     since: float  # of the wait, then of the lease
     count: int
     groups: list[list[str]] = field(default_factory=list)
+    overtaken: int = 0
     insists: bool = False
     held: dict[str, int] = field(default_factory=dict)  # lock name -> bytes in use when it was taken
     ended: float | None = None
@@ -51,8 +53,6 @@ class Ticket:
         os.utime(self.folder)
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            (self.folder / _FILE).unlink()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def journals(self) -> list[Path]:
@@ -92,7 +92,7 @@ def adopted(ticket: Ticket) -> Iterator[bool]:
         yield False
         return
     try:
-        yield lock_descriptor(descriptor, blocking=False) and (ticket.folder / _FILE).exists()
+        yield lock_descriptor(descriptor, blocking=False) and ticket.folder.exists()
     finally:
         os.close(descriptor)
 
@@ -106,11 +106,15 @@ def _read(folder: Path) -> Ticket | None:
         # Asked before reading: a ticket that is dead then cannot change any more.
         alive = _is_locked(descriptor)
         status = os.fstat(descriptor)
-        return Ticket(folder, _parse((folder / _FILE).read_bytes()), status.st_uid, status.st_mtime, alive)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        return None  # half made, half removed or damaged; the device locks still hold
     finally:
         os.close(descriptor)
+    try:
+        return Ticket(folder, _parse((folder / _FILE).read_bytes()), status.st_uid, status.st_mtime, alive)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        # Half made, half removed or damaged. The device locks still hold, and litter is swept later.
+        is_litter = not alive and time.time() - status.st_mtime > _LITTER_SECONDS
+        unknown = Claim("an unknown run", 0, status.st_mtime, 0)
+        return Ticket(folder, unknown, status.st_uid, status.st_mtime, False) if is_litter else None
 
 
 def _is_locked(descriptor: int) -> bool:
@@ -119,7 +123,6 @@ def _is_locked(descriptor: int) -> bool:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
     return False
 
 
@@ -131,6 +134,7 @@ def _parse(text: bytes) -> Claim:
         since=float(data["since"]),
         count=int(data["count"]),
         groups=[[str(key) for key in group] for group in data["groups"]],
+        overtaken=int(data.get("overtaken", 0)),
         insists=bool(data["insists"]),
         held={key: int(used) for key, used in data["held"].items()},
         ended=None if data["ended"] is None else float(data["ended"]),

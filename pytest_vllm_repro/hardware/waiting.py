@@ -53,6 +53,7 @@ class Waiter:
     def wait(self, timeout: float) -> list[int]:
         """Fills the ticket's `held`, and returns the descriptors of the locks."""
         began = time.monotonic()
+        self._ticket.save()
         report_at = began + _FIRST_REPORT_SECONDS
         while True:
             view = self._look()
@@ -85,14 +86,18 @@ class Waiter:
                         f"of the end of {ticket.who()} at {_clock(ended)}"
                     )
         short_of_ram = self._short_of_ram()
+        # RAM that other leases use will come back, so the wait for it keeps its place in the queue.
+        lacking_ram = view.taken if view.taken.keys() & self._request.titles.keys() else view.outside
         for key in self._request.titles:
             if key in view.taken or key in view.aside:
                 continue
             now = usage(key) or Usage()
             if now.lost:
                 view.aside[key] = f"set aside: the driver says {now.lost!r}"
-            elif reason := _outside_use(now) or short_of_ram:
+            elif reason := _outside_use(now):
                 view.outside[key] = reason
+            elif short_of_ram:
+                lacking_ram[key] = short_of_ram
         return view
 
     def _short_of_ram(self) -> str | None:
@@ -120,8 +125,8 @@ class Waiter:
         insists = impatient or overtaken >= len(titles)
         healthy = [key for key in titles if key not in view.aside]
         groups = [[key for key in group if key not in view.outside] for group in self._alike(healthy)]
-        if (groups, insists) != (claim.groups, claim.insists):
-            claim.groups, claim.insists = groups, insists
+        if (groups, overtaken, insists) != (claim.groups, claim.overtaken, claim.insists):
+            claim.groups, claim.overtaken, claim.insists = groups, overtaken, insists
             self._ticket.save()
         self._ticket.touch()
 
