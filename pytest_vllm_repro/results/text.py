@@ -2,7 +2,7 @@
 
 import re
 
-from pytest_vllm_repro.results.record import BuildRecord, Record
+from pytest_vllm_repro.results.record import Record
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters, direction overrides, and the lone surrogates that no encoding can write.
@@ -28,10 +28,6 @@ def shorten(text: str, limit: int) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def build_name(build: BuildRecord) -> str:
-    return build["version"] or build["spec"]
 
 
 def explanation(record: Record) -> str:

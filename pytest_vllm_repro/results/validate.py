@@ -32,11 +32,15 @@ _RECORD: Types = {
 }
 _PARTS: dict[str, Types] = {
     "build": {"spec": (str,), **dict.fromkeys(("id", "version", "commit", "committed", "published"), _TEXT)},
-    "hardware": {"label": (str,), "count": (int, NoneType)},
+    "hardware": {
+        "label": (str,),
+        "count": (int, NoneType),
+        **dict.fromkeys(("name", "driver", "cuda"), _TEXT),
+    },
     "cause": {"exception": _TEXT, "message": _TEXT, "frames": (list, NoneType)},
     "bug": {"title": _TEXT, "url": _TEXT},
 }
-_NULL_IF_ABSENT = dict.fromkeys(("case", "reason", "masked_by", "cause", "evidence"))
+_NULL_IF_ABSENT: dict[str, Any] = dict.fromkeys(("case", "reason", "masked_by", "cause", "evidence"))
 
 
 def parse_record(line: str) -> Record:

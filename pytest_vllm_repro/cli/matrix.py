@@ -1,0 +1,140 @@
+"""`vllm-repro matrix`"""
+
+import gc
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_vllm_repro.results.anonymous import without_paths
+from pytest_vllm_repro.results.matrix import Matrix, build_matrix
+from pytest_vllm_repro.results.render.data import render_json
+from pytest_vllm_repro.results.render.markdown import render_markdown
+from pytest_vllm_repro.results.render.spreadsheet import render_csv
+from pytest_vllm_repro.results.render.table import changes_lines, inert, render_table
+from pytest_vllm_repro.results.report import Report, make_report
+from pytest_vllm_repro.results.store import RESULTS_FILE, read_records
+from pytest_vllm_repro.results.text import one_line
+from pytest_vllm_repro.support.errors import BadInput
+
+
+class Format(StrEnum):
+    table = "table"
+    markdown = "markdown"
+    html = "html"
+    json = "json"
+    csv = "csv"
+
+
+_BY_SUFFIX = {".md": Format.markdown, ".html": Format.html, ".json": Format.json, ".csv": Format.csv}
+
+
+def matrix(
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[DIR]...", help="Result folders.", show_default="vllm-results"),
+    ] = None,
+    chosen_format: Annotated[
+        Format | None, typer.Option("--format", show_default="by the ending of FILE, or table")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here instead of printing.")
+    ] = None,
+    baseline: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="List what changed since, and exit 1 if a cell is no longer clean."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
+    title: Annotated[str, typer.Option(help="The heading of the HTML page.")] = "vLLM matrix",
+    hide_paths: Annotated[
+        bool, typer.Option("--hide-paths", help="Shorten the machines' file paths, for publishing.")
+    ] = False,
+) -> None:
+    """Merge results into a matrix of case by build by hardware."""
+    form = _choose_format(chosen_format, as_json, output)
+    with _no_garbage_collection():
+        current = _load(folders or [Path("vllm-results")], hide_paths)
+        report = make_report(current, _load(baseline, hide_paths) if baseline else None)
+        text = _render(report, form, output, title, hide_paths)
+    if output:
+        _write(output, text)
+    else:
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        sys.stdout.flush()
+    if baseline and (output or form not in (Format.table, Format.markdown)):
+        _tell("\n".join(changes_lines(report)))
+    if report.regressions:
+        raise typer.Exit(1)
+
+
+def _choose_format(chosen: Format | None, as_json: bool, output: Path | None) -> Format:
+    if as_json and chosen not in (None, Format.json):
+        raise BadInput(f"--json contradicts --format {chosen}. Give one of them.")
+    if output and output.name == RESULTS_FILE:
+        raise BadInput(f"-o {output} would overwrite results. Choose another name.")
+    if as_json:
+        return Format.json
+    return chosen or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.table)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Results form no cycles, and searching a growing heap for some takes a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _load(paths: list[Path], hide_paths: bool) -> Matrix:
+    stored = read_records(paths, lambda problem: _tell(f"warning: {one_line(problem)}"))
+    loaded = build_matrix(map(without_paths, stored) if hide_paths else stored)
+    if not loaded.boards:
+        raise BadInput(
+            f"no results in {', '.join(map(str, paths))}: expected DIR/<run id>/{RESULTS_FILE}. "
+            "Name a folder that pytest wrote with --vllm-results."
+        )
+    return loaded
+
+
+def _render(report: Report, form: Format, output: Path | None, title: str, hide_paths: bool) -> str:
+    if form is Format.html:
+        from pytest_vllm_repro.results.render.html import render_html  # only this format needs jinja2
+
+        folder = output.absolute().parent if output else None
+        return render_html(report, title=title, folder=folder, private_paths=hide_paths)
+    if form is Format.table and not output and sys.stdout.isatty():
+        colour = not os.environ.get("NO_COLOR")
+        return render_table(report, width=shutil.get_terminal_size().columns, colour=colour)
+    renderers = {Format.markdown: render_markdown, Format.json: render_json, Format.csv: render_csv}
+    return renderers[form](report) if form in renderers else render_table(report)
+
+
+def _write(path: Path, text: str) -> None:
+    """A page that is being served is replaced whole or not at all."""
+    data = text.encode(errors="backslashreplace")
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)  # such as /dev/stdout
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}. Choose another file with -o.") from error
+
+
+def _tell(text: str) -> None:
+    print(inert(text), file=sys.stderr)
