@@ -26,8 +26,8 @@ def without_paths(stored: Stored) -> Stored:
     record["build"]["spec"] = hide_paths(record["build"]["spec"])
     record["reason"] = record["reason"] and hide_paths(record["reason"])
     record["command"] = hide_paths(record.get("command") or "")
-    record["notes"] = [hide_paths(str(note)) for note in record.get("notes") or ()]
+    record["notes"] = [hide_paths(note) for note in record.get("notes") or ()]
     if cause := record["cause"]:
-        cause["message"] = hide_paths(cause.get("message") or "")
-        cause["frames"] = [hide_paths(str(frame)) for frame in cause.get("frames") or ()]
+        cause["message"] = hide_paths(cause["message"])
+        cause["frames"] = [hide_paths(frame) for frame in cause.get("frames") or ()]
     return stored

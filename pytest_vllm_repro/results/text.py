@@ -34,5 +34,5 @@ def explanation(record: Record) -> str:
     """The root cause or, failing that, the reason. Empty for a clean record."""
     cause = record["cause"]
     if cause and record["verdict"] not in ("skipped", "blocked"):
-        return ": ".join(filter(None, (cause.get("exception"), cause.get("message"))))
+        return ": ".join(filter(None, (cause["exception"], cause["message"])))
     return record["reason"] or ""

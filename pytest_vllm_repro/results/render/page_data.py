@@ -1,5 +1,6 @@
 """What the page's script draws from. `page/model.js` reads it."""
 
+import heapq
 import os
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from pytest_vllm_repro.results.report import Report, Section
 from pytest_vllm_repro.results.text import one_line, printable, shorten
 
 _LOG_BUDGET = 8 * 1024 * 1024
+_MOST_LOGS = 4000
 _FAULT_EXCERPT = 16 * 1024
 _CLEAN_EXCERPT = 2 * 1024
 _LONGEST_TEXT = 4000
@@ -63,17 +65,17 @@ def _logs(matrix: Matrix, folder: Path | None, private_paths: bool) -> dict[int,
         for board in matrix.boards
         for outcomes in board.outcomes.values()
         for column, outcome in outcomes.items()
-        if outcome.result.sample.evidence
+        if outcome.result.sample.evidence and outcome.state is not State.SKIPPED
     ]
     logs, budget = {}, _LOG_BUDGET
-    for fault, _, outcome in sorted(claims, key=lambda claim: claim[:2], reverse=True):
+    for fault, _, outcome in heapq.nlargest(_MOST_LOGS, claims, key=lambda claim: claim[:2]):
         if budget <= 0:
             break
         sample = outcome.result.sample
         if log := find_log(sample):
             needle = cause_line(sample)
             text = read_excerpt(log, needle, _FAULT_EXCERPT if fault else _CLEAN_EXCERPT) or ""
-            budget -= max(len(text), _CLEAN_EXCERPT)
+            budget -= len(text)
             link = quote(os.fsencode(os.path.relpath(log, folder))) if folder and not private_paths else ""
             logs[id(outcome)] = [hide_paths(text) if private_paths else text, link]
     return logs
