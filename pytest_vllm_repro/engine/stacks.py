@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sysconfig
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +19,7 @@ _MOST_PROCESSES = 64
 _MOST_BYTES = 200_000
 
 
-def collect_stacks(members: dict[int, int]) -> str:
+def collect_stacks(members: dict[int, int], before_abort: Callable[[], None]) -> str:
     """Asks py-spy. Where that may not attach, aborts the process so that faulthandler speaks."""
     headings = {}
     for pid in list(members)[:_MOST_PROCESSES]:
@@ -30,6 +31,7 @@ def collect_stacks(members: dict[int, int]) -> str:
     with ThreadPoolExecutor(4) as pool:
         stacks = dict(zip(pythons, pool.map(_py_spy, pythons), strict=True))
     if silent := [pid for pid in pythons if not stacks[pid] and _handles_abort(pid)]:
+        before_abort()
         # All are stopped first, so that none moves on when its peer dies.
         for pid, start in members.items():
             procfs.send(pid, start, signal.SIGSTOP)

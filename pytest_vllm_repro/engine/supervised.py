@@ -17,8 +17,10 @@ from typing import Any
 
 import psutil
 
+from pytest_vllm_repro.engine.stacks import collect_stacks
 from pytest_vllm_repro.guest import keeper_procfs as procfs
 from pytest_vllm_repro.guest.keeper_journal import TOKEN_VARIABLE, Journal
+from pytest_vllm_repro.hardware.holder import survivor_env
 from pytest_vllm_repro.hardware.lease import Lease
 from pytest_vllm_repro.hardware.ports import reserve_ports
 from pytest_vllm_repro.support.errors import Blocked
@@ -68,6 +70,7 @@ class Supervised:
         self._journal = _new_journal(lease, str(scratch.absolute()) if scratch else None, cleanup)
         self._events = Path(self._journal.path).with_suffix(".events")
         self._read_up_to = 0
+        self._watched_until = float("inf")
         self._exits: list[Exit] = []
         self._error: str | None = None
         self._reading = threading.Lock()
@@ -95,15 +98,13 @@ class Supervised:
 
     def _start_keeper(self, plan: dict[str, Any], descriptors: Sequence[int]) -> int:
         """Starts a process that holds `descriptors` and calls `guest.keeper.keep`; returns its pid."""
-        # A GitHub runner kills what carries its mark, and the keeper must be the one that survives.
-        env = {name: value for name, value in os.environ.items() if name not in _runner_mark()}
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _KEEPER, str(PACKAGE_DIR)],
                 stdin=subprocess.PIPE,  # The environment holds keys, so the plan stays off the disk.
                 stdout=log,
                 stderr=log,
-                env=env,
+                env=survivor_env(),
                 pass_fds=descriptors,
                 start_new_session=True,
             )
@@ -143,7 +144,7 @@ class Supervised:
     def exits(self) -> list[Exit]:
         """Of the root and every descendant, in order, up to `stop`."""
         self._read_events()
-        return list(self._exits)
+        return [end for end in self._exits if end.at < self._watched_until]
 
     def processes(self) -> list[psutil.Process]:
         """The living ones, oldest first."""
@@ -171,11 +172,19 @@ class Supervised:
             return False
         return listeners <= {target for pid in self._members() for target in procfs.open_files(pid).values()}
 
-    def stacks(self) -> str:
-        """Where each process is. Call it last: it may have to end a process to find out."""
-        from pytest_vllm_repro.engine.stacks import collect_stacks
+    def stacks(self, *others: "Supervised") -> str:
+        """Where each process is, of this tree and of others that it works with.
 
-        return collect_stacks(self._members())
+        Call it last: it may have to end processes to find out. `exits` leaves those out.
+        """
+        members = {pid: start for tree in (self, *others) for pid, start in tree._members().items()}
+        began = time.monotonic()
+
+        def before_abort() -> None:
+            for tree in (self, *others):
+                tree._watched_until = began
+
+        return collect_stacks(members, before_abort)
 
     def stop(self) -> None:
         """Kills the tree, and returns when nothing of it is left. Idempotent."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 
 SHM = "/dev/shm"
+_SPAWNED = "--multiprocessing-fork"  # marks a child of multiprocessing that has no title yet
 
 
 class Stat:
@@ -59,9 +60,11 @@ def send(pid: int, start: int, number: int) -> None:
 
 def title(pid: int, comm: str) -> str | None:
     """As in "VLLM::EngineCore" or "raylet". Never the arguments, which can hold keys."""
-    first = read(f"/proc/{pid}/cmdline").partition(b"\0")[0].decode(errors="replace").strip()
-    name = first.rpartition("/")[2]
-    return comm if name.startswith("python") else name[:100] or None
+    words = read(f"/proc/{pid}/cmdline").decode(errors="replace").split("\0")
+    name = words[0].strip().rpartition("/")[2]
+    if not name.startswith("python"):
+        return name[:100] or None
+    return f"{comm} {_SPAWNED}" if _SPAWNED in words else comm
 
 
 def variable(pid: int, name: str) -> str:

@@ -48,6 +48,7 @@ def thread_env(workers: int, release: Version | None) -> dict[str, str]:
 
     Left alone, every engine pins its threads to the same first cores. So nothing is pinned.
     """
+    workers = max(workers, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
     physical = min(len(cores()), psutil.cpu_count(logical=False) or len(cores()))
     # Before "nobind" there was "all", said once for each rank.
     is_old = release is not None and release < Version("0.11.1")

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from pytest_vllm_repro.hardware import cpu, recovery
 from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.hardware.holder import start_holder
 from pytest_vllm_repro.hardware.inventory import inventory, usage
 from pytest_vllm_repro.hardware.locks import unusable
 from pytest_vllm_repro.hardware.requirement import Requirement
@@ -22,7 +23,7 @@ _RELEASE_SECONDS = 2  # after this, the wait for memory is left to whoever wants
 
 
 class Lease:
-    """Keepers inherit `descriptors`, so the locks outlive a pytest that is killed."""
+    """The holder and the keepers inherit `descriptors`, so the locks outlive a pytest that is killed."""
 
     def __init__(
         self, ticket: Ticket, descriptors: list[int], devices: Sequence[Device], cpu_env: dict[str, str]
@@ -33,6 +34,7 @@ class Lease:
         self.on_release = ExitStack()
         self._ticket = ticket
         self._cpu_env = cpu_env
+        self._holder = start_holder(ticket.folder, descriptors)
 
     @property
     def folder(self) -> Path:
@@ -66,7 +68,12 @@ class Lease:
             self.on_release.close()
             with suppress(OSError):  # The next taker settles a ticket that cannot be written.
                 self._settle()
+            self._holder.kill()
+            self._holder.wait()
         finally:
+            # After a second Ctrl-C the holder is still there, and this tells it to finish the job.
+            assert self._holder.stdin
+            self._holder.stdin.close()
             while self.descriptors:
                 os.close(self.descriptors.pop())
 
@@ -115,17 +122,20 @@ def acquire(
             undo.callback(os.close, alive)
             undo.callback(ticket.remove)
             waiter = Waiter(ticket, request, on_wait)
-            descriptors = [alive, *waiter.wait(timeout)]
+            locks = waiter.wait(timeout)
+            for descriptor in locks:
+                undo.callback(os.close, descriptor)
+            if platform == "cpu":
+                devices = cpu.logical_devices(requirement.count)
+                cpu_env = cpu.thread_env(len(devices) + waiter.neighbours, release)
+            else:
+                devices, cpu_env = tuple(d for d in candidates if d.uuid in ticket.claim.held), {}
+            lease = Lease(ticket, [alive, *locks], devices, cpu_env)
             undo.pop_all()
     except OSError as error:
         raise unusable(error) from error
 
-    if platform == "cpu":
-        devices = cpu.logical_devices(requirement.count)
-        workers = max(len(devices) + waiter.neighbours, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
-        return Lease(ticket, descriptors, devices, cpu.thread_env(workers, release))
-    lease = Lease(ticket, descriptors, [d for d in candidates if d.uuid in ticket.claim.held], {})
-    lease.notes += [*found.lost, *waiter.notes]
+    lease.notes += [*(found.lost if candidates else ()), *waiter.notes]
     if len({device.name for device in lease.devices}) > 1:
         lease.notes.append(
             f"ran on mixed GPUs: this host has no {requirement.count} identical ones that suit"

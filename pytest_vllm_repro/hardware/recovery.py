@@ -25,7 +25,9 @@ def unrecovered(ticket: Ticket) -> dict[str, int]:
 def settle(ticket: Ticket, patience: float) -> bool:
     """Ends what is left of a lease of this user. True once nothing is, and the ticket is gone."""
     journals = filter(None, (Journal.load(str(path), trusted=True) for path in ticket.journals()))
-    survivors = [journal for journal in journals if not journal.sweep(patience)]
+    # Processes go before the lease's folders, in which they may still be writing.
+    in_order = sorted(journals, key=lambda journal: not journal.processes)
+    survivors = [journal for journal in in_order if not journal.sweep(patience)]
     held = ticket.claim.held if survivors else unrecovered(ticket)
     if not held and not survivors:
         ticket.remove()

@@ -1,6 +1,6 @@
 """Who waits for what and who holds what: one folder for each lease, readable by everyone.
 
-A ticket's folder is locked by its owner and by the owner's keepers, so the kernel knows whether
+A ticket's folder is locked by pytest, the holder and the keepers, so the kernel knows whether
 any of them lives. It holds `ticket.json` and one journal for each process tree.
 """
 
@@ -79,7 +79,7 @@ def open_ticket(holder: str, count: int) -> tuple[Ticket, int]:
 
 def read_tickets() -> list[Ticket]:
     """Oldest first."""
-    tickets = filter(None, map(_read, lock_folder().glob("lease-*")))
+    tickets = filter(None, map(read_ticket, lock_folder().glob("lease-*")))
     return sorted(tickets, key=lambda ticket: (ticket.claim.since, ticket.folder.name))
 
 
@@ -97,7 +97,7 @@ def adopted(ticket: Ticket) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def _read(folder: Path) -> Ticket | None:
+def read_ticket(folder: Path) -> Ticket | None:
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError:

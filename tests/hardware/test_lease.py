@@ -5,6 +5,7 @@ import signal
 import socket
 import stat
 
+import psutil
 import pytest
 from packaging.version import Version
 
@@ -23,9 +24,7 @@ def test_leases_are_exclusive_until_released(gpu_host, take):
     first, second = take(3), take(1)
     assert (indices(first), indices(second)) == ([0, 1, 2], [3])
     assert first.env(first.devices[1:]) == {"CUDA_VISIBLE_DEVICES": "1,2", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    with pytest.raises(
-        Blocked, match=r"waited 0 s for 1 GPU: GPU 0, GPU 1, GPU 2, GPU 3 held by this-test \("
-    ):
+    with pytest.raises(Blocked, match=r"waited 0 s for 1 GPU: GPU 0, GPU 1, GPU 2.* held by this-test \("):
         take(timeout=0)
     first.release()
     first.release()
@@ -225,7 +224,8 @@ def test_leases_hold_between_users(gpu_host, other_run):
     first = other_run(code.format(61001))
     assert first.stdout.readline() == "held\n"
     assert "held by other-run (uid 61001" in other_run(code.format(61002)).stdout.readline()
-    first.kill()
+    for process in [*psutil.Process(first.pid).children(), first]:
+        process.kill()
     first.wait()
     assert other_run(code.format(61002)).stdout.readline() == "held\n"
 

@@ -12,6 +12,7 @@ import pytest
 from pytest_vllm_repro.engine.supervised import Supervised, reserve_ports, scratch_dir
 from pytest_vllm_repro.guest.keeper_journal import Journal
 from pytest_vllm_repro.hardware.recovery import sweep_abandoned
+from pytest_vllm_repro.hardware.tickets import read_tickets
 from pytest_vllm_repro.support.errors import Blocked
 from tests.hardware.helpers import eventually, is_running
 
@@ -75,11 +76,12 @@ def messy_run(host, other_run, tmp_path):
         cleanup = [["touch", {str(tmp_path / "cleaned")!r}]]
         log = Path({str(tmp_path / "log")!r})
         Supervised(argv, env=os.environ, log=log, lease=lease, scratch=scratch, cleanup=cleanup)
-        print(scratch)
+        print(scratch, scratch_dir(lease))
     """)
-    scratch = Path(run.stdout.readline().strip())
+    folders = run.stdout.readline().split()
     mess = Mess(tmp_path / "report", host.locks)
-    mess.files.append(scratch)
+    mess.files += map(Path, folders)
+    (mess.processes["holder"],) = set(psutil.Process(run.pid).children()) - {mess.processes["keeper"]}
     return run, mess
 
 
@@ -133,6 +135,7 @@ def test_the_keeper_cleans_up_when_pytest_dies(messy_run, tmp_path, number):
 def test_the_lease_outlives_pytest_while_its_keeper_lives(messy_run, take):
     run, mess = messy_run
     mess.processes["keeper"].suspend()
+    mess.processes["holder"].kill()
     run.kill()
     run.wait()
     try:
@@ -144,17 +147,29 @@ def test_the_lease_outlives_pytest_while_its_keeper_lives(messy_run, take):
     assert mess.left() == []
 
 
-@pytest.mark.parametrize("cleaner", ["next taker", "doctor"])
+def test_the_holder_keeps_the_lease_until_the_memory_is_back(messy_run, take, host):
+    run, mess = messy_run
+    host.use(0, 700)
+    run.kill()
+    eventually(lambda: mess.left() == [mess.processes["holder"]] and read_tickets()[0].claim.ended)
+    with pytest.raises(Blocked, match="recovering from other-run"):
+        take(timeout=0)
+    host.use(0, 0)
+    eventually(lambda: not mess.left() and not read_tickets())
+
+
+@pytest.mark.parametrize("cleaner", ["holder", "next taker", "doctor"])
 def test_the_journal_is_enough_when_the_keeper_is_killed_too(messy_run, take, tmp_path, cleaner):
     run, mess = messy_run
     mess.processes["keeper"].kill()
-    run.kill()
-    run.wait()
-    eventually(lambda: len(mess.left()) == 6)
-    if cleaner == "doctor":
-        assert sweep_abandoned()[0].startswith("other-run")
+    if cleaner == "holder":
+        run.kill()
+        eventually(lambda: not mess.left())
     else:
-        take()
+        mess.processes["holder"].kill()
+        run.kill()
+        eventually(lambda: len(mess.left()) == 7 and not read_tickets()[0].alive)
+        assert take() if cleaner == "next taker" else sweep_abandoned()[0].startswith("other-run")
     assert mess.left() == []
     assert (tmp_path / "cleaned").exists()
 
@@ -253,3 +268,5 @@ def test_stacks_show_where_a_stopped_process_is(start, tmp_path, monkeypatch, py
     assert f"(pid {tree.pid}, state T" in stacks
     assert "stuck_here" in stacks
     assert "hush" not in stacks
+    tree.stop()
+    assert tree.exits() == []
