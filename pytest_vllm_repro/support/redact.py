@@ -18,13 +18,16 @@ _SECRET_NAME = re.compile(
 _HARMLESS_NAME = re.compile(
     r"(?:(?:bos|eos|pad|unk|sep|cls|mask|per|first|batched)[-_])token$|^(?:token|key)$"
 )
+# Each pattern runs only on text that holds one of its cues, which makes huge logs cheap.
 _PATTERNS = (
-    re.compile(r"(://)[^/\s@'\"]+(?=@)"),
-    re.compile(r"(?i)([?&][\w-]*(?:token|key|signature|sig|secret|password|credential)=)[^&#\s'\"]+"),
-    re.compile(r"(\bBearer )[\w.~+/=-]{6,}"),
-    re.compile(r"(--(?:api|hf)[-_](?:key|token)[= ])(?!-)[^\s'\"]+"),
-    re.compile(r"((?:api_key|hf_token)['\"]?(?:: |=)\[?['\"])[^'\"]+"),
-    re.compile(r"\b()(?:hf_|gh[pousr]_|github_pat_|sk-)[\w-]{20,}"),
+    (("://",), re.compile(r"(://)[^/\s@'\"]+(?=@)")),
+    (("?",), re.compile(r"(?i)([?&][\w-]{0,40}(?:token|key|signature|sig|secret|password|credential)=)[^&#\s'\"]+")),
+    (("Bearer ",), re.compile(r"(Bearer )[\w.~+/=-]{6,}")),
+    (("--api", "--hf"), re.compile(r"(--(?:api|hf)[-_](?:key|token)[= ])(?!-)[^\s'\"]+")),
+    (("api_key", "hf_token"), re.compile(r"((?:api_key|hf_token)['\"]?(?:: |=)\[?['\"])[^'\"\n]+")),
+    (("hf_",), re.compile(r"\b()hf_[A-Za-z0-9]{20,}")),
+    (("ghp_", "ghs_", "gho_", "github_pat_"), re.compile(r"\b()(?:gh[pso]_|github_pat_)\w{20,}")),
+    (("sk-",), re.compile(r"(?<![\w-])()sk-[\w-]{20,}")),
 )
 _learned: set[str] = set()
 
@@ -49,8 +52,9 @@ def learn_secrets(named: Mapping[str, str]) -> None:
 def redact(text: str) -> str:
     for secret in sorted(_learned, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
-    for pattern in _PATTERNS:
-        text = pattern.sub(_hide, text)
+    for cues, pattern in _PATTERNS:
+        if any(cue in text for cue in cues):
+            text = pattern.sub(_hide, text)
     return text
 
 

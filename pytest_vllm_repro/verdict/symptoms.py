@@ -8,6 +8,8 @@ from pytest_vllm_repro.engine.faults import Fault, FaultKind, Phase
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.support.errors import BadInput
 
+__tracebackhide__ = True
+
 
 @dataclass(frozen=True)
 class Crash:

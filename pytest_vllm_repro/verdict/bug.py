@@ -1,0 +1,93 @@
+"""A known bug: how to recognise it, and which releases have it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.verdict.symptoms import Symptom, symptom_from_json, symptom_to_json
+
+__tracebackhide__ = True
+
+Releases = str | Sequence[str]
+
+
+@dataclass(frozen=True, init=False)
+class Bug:
+    """Any one symptom may match. `affects` holds PEP 440 specifiers; without it nothing is expected."""
+
+    id: str
+    title: str
+    url: str
+    symptoms: tuple[Symptom, ...]
+    affects: tuple[str, ...]
+    flaky: bool
+
+    def __init__(
+        self,
+        *,
+        id: str,
+        title: str,
+        url: str,
+        symptom: Symptom | Sequence[Symptom],
+        affects: Releases | None = None,
+        flaky: bool = False,
+    ) -> None:
+        if not (isinstance(id, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]*", id, re.ASCII)):
+            raise BadInput(f"Bug(id={id!r}): use letters, digits and dashes, as in 'ray-pp-layer-keyerror'")
+        if not (isinstance(title, str) and title.strip() and isinstance(url, str)):
+            raise BadInput(f"Bug {id}: title is one line that says what goes wrong, and url the report's address")
+        symptoms = tuple(symptom) if isinstance(symptom, list | tuple) else (symptom,)
+        if not symptoms or not all(isinstance(each, Symptom) for each in symptoms):
+            raise BadInput(
+                f"Bug {id}: symptom={symptom!r} is not a symptom; give Crash(...), Hang(), HttpError(...), "
+                "Garbage() or Leak(), or a list of them"
+            )
+        if not isinstance(flaky, bool):
+            raise BadInput(f"Bug {id}: flaky={flaky!r} must be True or False")
+        ranges = () if affects is None else parse_releases(affects)
+        vars(self).update(id=id, title=title, url=url, symptoms=symptoms, affects=ranges, flaky=flaky)
+
+    @property
+    def symptom(self) -> Symptom | tuple[Symptom, ...]:
+        return self.symptoms[0] if len(self.symptoms) == 1 else self.symptoms
+
+
+def bug_to_json(bug: Bug) -> dict[str, Any]:
+    return {**vars(bug), "symptoms": [symptom_to_json(symptom) for symptom in bug.symptoms]}
+
+
+def bug_from_json(data: dict[str, Any]) -> Bug:
+    return Bug(
+        id=data["id"],
+        title=data["title"],
+        url=data["url"],
+        symptom=[symptom_from_json(symptom) for symptom in data["symptoms"]],
+        affects=data["affects"] or None,
+        flaky=data["flaky"],
+    )
+
+
+def parse_releases(releases: Releases) -> tuple[str, ...]:
+    ranges = tuple(releases) if isinstance(releases, list | tuple) else (releases,)
+    if not ranges or not all(map(_is_specifier, ranges)):
+        raise BadInput(
+            f"{releases!r} is not a range of releases; give a PEP 440 specifier such as '>=0.11.1,<0.21' "
+            "or '==0.19.0', or a list of them"
+        )
+    return tuple(map(str, ranges))
+
+
+def in_releases(release: Version, ranges: Sequence[str]) -> bool:
+    return any(SpecifierSet(each).contains(release, prereleases=True) for each in ranges)
+
+
+def _is_specifier(text: object) -> bool:
+    try:
+        return isinstance(text, str) and len(SpecifierSet(text)) > 0
+    except InvalidSpecifier:
+        return False

@@ -1,0 +1,86 @@
+"""From what went wrong to a verdict. Only this bug counts as this bug."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from pytest_vllm_repro.engine.faults import Fault, FaultKind
+from pytest_vllm_repro.verdict.bug import Bug
+from pytest_vllm_repro.verdict.symptoms import Crash, HttpError, Symptom
+
+_HOST_TROUBLE = re.compile(
+    r"No space left on device|Disk quota exceeded|[Aa]ddress already in use|EADDRINUSE|Free memory on device"
+    r"|Error in memory profiling|Available memory on node|device\(s\) is/are busy or unavailable"
+)
+_CONFIG_CHECKS = frozenset({"create_engine_config", "validate_parsed_serve_args", "from_cli_args"})
+_REFUSALS = frozenset({"ValidationError", "ValueError", "NotImplementedError"})
+
+
+class Verdict(StrEnum):
+    SKIPPED = "skipped"
+    BLOCKED = "blocked"
+    REPRODUCED = "reproduced"
+    FAILED = "failed"
+    CLEAN = "clean"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str | None = None
+    fault: Fault | None = None
+    masked_by: Bug | None = None
+
+    @property
+    def is_fair(self) -> bool:
+        return self.verdict not in (Verdict.SKIPPED, Verdict.BLOCKED)
+
+
+def judge(fault: Fault, bug: Bug | None, known_bugs: Iterable[Bug]) -> Judgement:
+    """`bug` is the test's own, or None for a plain test."""
+    matching = [symptom for symptom in bug.symptoms if symptom.matches(fault)] if bug else []
+    # A bug may itself look like a refusal or like trouble on the host, but then it has to say so precisely.
+    if not any(map(_is_precise, matching)) and (unfair := _why_unfair(fault, bug, claimed=bool(matching))):
+        return Judgement(Verdict.BLOCKED, unfair, fault)
+    if matching:
+        return Judgement(Verdict.REPRODUCED, fault.summary, fault)
+    masks = (other for other in known_bugs if any(_identifies(each, fault) for each in other.symptoms))
+    return Judgement(Verdict.FAILED, fault.summary, fault, next(masks, None))
+
+
+def deciding(trials: Sequence[Judgement]) -> int:
+    """Which trial speaks for them all: one hit wins, and any fair trial beats an unfair one."""
+    order = [Verdict.REPRODUCED, Verdict.FAILED, Verdict.CLEAN, Verdict.BLOCKED, Verdict.SKIPPED]
+    return min(range(len(trials)), key=lambda index: order.index(trials[index].verdict))
+
+
+def _why_unfair(fault: Fault, bug: Bug | None, *, claimed: bool) -> str | None:
+    if fault.kind is FaultKind.INTERFERENCE:
+        return fault.summary
+    if fault.kind is FaultKind.HANG and fault.phase == "start" and not claimed:
+        return fault.summary
+    if fault.cause and _HOST_TROUBLE.search(fault.cause.message):
+        return f"{fault.summary}\nThe host was short of disk, memory or a port: free it and run the test again."
+    if bug is not None and _is_refusal(fault):
+        return f"{fault.summary}\nThis build does not take the case's options; mark the test with needs_vllm."
+    return None
+
+
+def _is_refusal(fault: Fault) -> bool:
+    if fault.kind is FaultKind.REJECTED:
+        return True
+    cause = fault.cause
+    if cause is None or fault.phase != "start":
+        return False
+    refuses = cause.exception in _REFUSALS or "unexpected keyword argument" in cause.message
+    return refuses and any(frame.function in _CONFIG_CHECKS for frame in cause.frames)
+
+
+def _is_precise(symptom: Symptom) -> bool:
+    return isinstance(symptom, Crash | HttpError) and symptom.match is not None
+
+
+def _identifies(symptom: Symptom, fault: Fault) -> bool:
+    """Away from its trigger, a bare `Hang()` or `HttpError(500)` could be any bug."""
+    return (isinstance(symptom, Crash) or _is_precise(symptom)) and symptom.matches(fault)
