@@ -32,6 +32,14 @@ class Boundary:
     trials: int
     """Of the builds known to have the bug."""
 
+    @property
+    def good(self) -> int:
+        return self.before if self.direction == "break" else self.after
+
+    @property
+    def bad(self) -> int:
+        return self.after if self.direction == "break" else self.before
+
 
 @dataclass(frozen=True)
 class Bisection:
@@ -175,9 +183,9 @@ class _Narrowing:
             reach = 2 ** (ceil(log2(high - low)) - 1) if steady else high - low
             choices = {self._nearest_untried(aim, low, high) for aim in aims}
             choices |= {at for at in self.known.installed if high - reach <= at <= low + reach}
-            for position in choices:
-                if position is not None and low < position < high and self._is_untried(position):
-                    yield self._worth(position) * _CHANCE_USABLE[broken_sides], position
+            for choice in choices:
+                if choice is not None and low < choice < high and self._is_untried(choice):
+                    yield self._worth(choice) * _CHANCE_USABLE[broken_sides], choice
 
     def _worth(self, position: int) -> float:
         """Bits learned about the boundary for the time spent, at the best number of trials of this build."""

@@ -1,0 +1,44 @@
+"""Says why the two ends of a bisect hold no boundary, and what to try next."""
+
+from pytest_vllm_repro.results.record import Record
+from pytest_vllm_repro.results.text import count
+from pytest_vllm_repro.search.evidence import Evidence
+from pytest_vllm_repro.search.line import Line, Stop
+
+
+def explain_ends(line: Line, evidence: Evidence, *, out_of_budget: bool) -> str:
+    old, new = line.stops[0], line.stops[-1]
+    for end, neighbour in ((old, line.stops[1]), (new, line.stops[-2])):
+        if record := evidence.obstacle(end.label):
+            return _cannot_run(end, None if neighbour in (old, new) else neighbour, record, evidence)
+    first, last = evidence.tally(old.label), evidence.tally(new.label)
+    if first.hits and last.hits:
+        example = evidence.example(new.label)
+        assert example
+        return (
+            f"Both {old.name} and {new.name} have the bug ({evidence.outcome(example)}).\n"
+            "Name an older OLD to find where it came in, or a newer NEW to find its fix."
+        )
+    if out_of_budget:
+        return (
+            "The budget ran out before the two ends differed. Run the command again, or raise --max-trials."
+        )
+    trials = min(first.misses, last.misses)
+    return (
+        f"Both {old.name} and {new.name} are clean ({count(trials, 'trial')} each).\n"
+        "One end must have the bug. If it came and went in between, make a build that has it one of the ends"
+        + ("." if trials > 1 else "; if it shows only at times, add --flaky.")
+    )
+
+
+def _cannot_run(end: Stop, neighbour: Stop | None, record: Record, evidence: Evidence) -> str:
+    other = f"Name another build{f', such as {neighbour.label},' if neighbour else ''} as that end"
+    if record["verdict"] == "skipped":
+        advice = f"{other}, or use a host that has what the test needs."
+    elif record["verdict"] == "blocked":
+        advice = f"{other}, or put that right and run the command again."
+    elif record["role"] == "plain":
+        advice = f"The ends must be one failing and one clean, but they fail in different ways. {other}."
+    else:
+        advice = f"That says nothing about this bug. {other}."
+    return f"{end.name} cannot be an end: {evidence.outcome(record)}\n{advice}"

@@ -1,0 +1,121 @@
+"""Installs a bisect's builds, one at a time and ahead of need, and keeps them within a disk cap."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Set
+
+from pytest_vllm_repro.builds import cache
+from pytest_vllm_repro.builds.install import ensure_build
+from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
+from pytest_vllm_repro.search import prefetch
+from pytest_vllm_repro.search.ledger import Ledger
+from pytest_vllm_repro.support.errors import BadInput, Blocked
+
+_STOP_SECONDS = 10
+
+
+class Installs:
+    def __init__(self, ledger: Ledger, *, cap_bytes: float, say: Callable[[str], None]) -> None:
+        self._ledger, self._cap_bytes, self._say = ledger, cap_bytes, say
+        self._ahead: tuple[Spec, subprocess.Popen[bytes]] | None = None
+        self._ready: dict[Spec, bool] = {}
+        self._tried_ahead: set[Spec] = set()
+        self._at_cap = False
+        self._measured: tuple[list[Spec], int] = ([], 0)
+
+    def is_ready(self, spec: Spec) -> bool:
+        if self._ahead and self._ahead[1].poll() is not None:
+            self.stop()
+        if spec not in self._ready:
+            self._ready[spec] = cache.is_installed(spec)
+        return self._ready[spec]
+
+    @property
+    def can_go_ahead(self) -> bool:
+        return not self._at_cap and (self._ahead is None or self._ahead[1].poll() is not None)
+
+    def install(self, spec: Spec) -> None:
+        """Raises BadInput when it does not exist. Other trouble is left for its trial to record."""
+        if self.is_ready(spec):
+            return
+        if self._ahead and self._ahead[0] == spec:
+            self._say(f"{spec.label}: waiting for its install to finish")
+            self._ahead[1].wait()
+        self.stop()
+        self._claim(spec)
+        with contextlib.suppress(Blocked):
+            ensure_build(spec, self._say)
+            self._ready[spec] = True
+
+    def install_ahead(self, spec: Spec) -> None:
+        if spec in self._tried_ahead:
+            return
+        self.stop()
+        self._tried_ahead.add(spec)
+        self._claim(spec)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", prefetch.__name__],
+            env={**os.environ, prefetch.SPEC_VARIABLE: spec.text},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._ahead = (spec, process)
+
+    def stop(self) -> None:
+        """Ends the install that runs ahead. An interrupted install cleans up after itself."""
+        if self._ahead is None:
+            return
+        (spec, process), self._ahead = self._ahead, None
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        self._ready[spec] = process.returncode == 0
+
+    def trim(self, *, needed: Set[str], useful: Set[str]) -> None:
+        """Removes builds that this bisect installed until they fit the cap, the `useful` ones last."""
+        needed = {*needed, self._ahead[0].label} if self._ahead else needed
+        ours = self._ours()
+        spare = [spec for spec in ours if spec.label not in needed]
+        spare.sort(key=lambda spec: spec.label in useful)
+        while (over := self._disk_used(ours) > self._cap_bytes) and spare:
+            spec = spare.pop(0)
+            if cache.remove_build(spec):
+                self._say(f"{spec.label}: removed, to stay under --max-disk")
+                self._ready[spec] = False
+                ours.remove(spec)
+                self._ledger.notes.installed.remove(spec.label)
+                self._ledger.save()
+        self._at_cap = over
+
+    def _ours(self) -> list[Spec]:
+        """The claimed builds that are on disk, less any that somebody also has under another name."""
+        ours = []
+        for label in self._ledger.notes.installed:
+            with contextlib.suppress(BadInput):  # a wheel file that is gone
+                spec = parse_spec(label)
+                manifests = [entry.read() for entry in cache.entries_of(spec)]
+                if manifests and all(manifest and len(manifest.answers) == 1 for manifest in manifests):
+                    ours.append(spec)
+        return ours
+
+    def _disk_used(self, specs: list[Spec]) -> int:
+        # Measuring takes seconds, and most trials install nothing.
+        if self._measured[0] != specs:
+            self._measured = (list(specs), cache.disk_used(specs))
+        return self._measured[1]
+
+    def _claim(self, spec: Spec) -> None:
+        """Notes, before installing, that this build is ours to remove."""
+        ours = self._ledger.notes.installed
+        if spec.kind is not Kind.IMAGE and not cache.entries_of(spec) and spec.label not in ours:
+            ours.append(spec.label)
+            self._ledger.save()

@@ -1,0 +1,1 @@
+from tests.builds.conftest import upstream  # noqa: F401 (a fixture)
