@@ -52,7 +52,8 @@ _SIGNS = {
     Aftermath.UNREACHABLE: (
         r"Connection refused|Connect call failed|Cannot connect to host|All connection attempts failed"
         r"|^(?:APIConnection|ServerDisconnected|RemoteProtocol|ClientPayload|ChunkedEncoding|TransferEncoding)Error"
-        r"|Remote end closed connection|Max retries exceeded|Response ended prematurely|^(?:Read|Connect)Error"
+        r"|Remote end closed connection|Max retries exceeded|Response ended prematurely"
+        r"|^(?:Read|Connect)Error"
         r"|Failed to connect to \S+ port|^ConnectionRefusedError"
     ),
 }

@@ -1,6 +1,7 @@
 """Chooses, among everything that went wrong in one run of an engine, what went wrong first and mattered."""
 
 import re
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,34 +29,45 @@ _REPORTS_THAT_PROVE_LIFE = 3
 
 
 @dataclass
-class Timeline:
-    """Where in the order of lines the engine showed how far it got."""
+class Life:
+    """Where, in the order of lines, one engine last showed each sign of life."""
 
-    ready: int | None = None
-    serving: int | None = None
-    start_failed: bool = False
-    generating: list[int] = field(default_factory=list)
+    ready: int = 0
     answered: int = 0
     progressed: int = 0
-    aftermath: dict[Aftermath, Sign] = field(default_factory=dict)
+    generating: deque[int] = field(default_factory=lambda: deque(maxlen=_REPORTS_THAT_PROVE_LIFE))
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.saw_requests = False
+        self.start_failed = False
+        self.aftermath: dict[Aftermath, Sign] = {}
+        # The text can hold several containers, and one's health says nothing of another's.
+        self._lives: defaultdict[str | None, Life] = defaultdict(Life)
+
+    def life_of(self, suspect: Suspect | None) -> Life:
+        return self._lives[suspect.report.chain[0].line.writer.container if suspect else None]
 
     def feed(self, line: Line) -> None:
         text = line.text[:1000]
         if _SERVING.search(text):
-            self.serving = self.serving or line.order
+            self.saw_requests = True
             if _GENERATING.search(text):
-                self.generating.append(line.order)
+                self._lives[line.writer.container].generating.append(line.order)
             elif _ANSWERED.search(text):
-                self.answered = line.order
-        elif line.level == "INFO":
-            if _READY.search(text):
-                self.ready = self.ready or line.order
-            elif line.logger and text and not _WINDING_DOWN.search(text):
-                self.progressed = line.order
-        elif not _SOURCE_CODE.match(text) and (kind := aftermath_in(text)):
-            self.aftermath.setdefault(kind, Sign(line.order, kind, text.strip()))
-        if line.level in (None, "ERROR") and _START_FAILED.search(text):
-            self.start_failed = True
+                self._lives[line.writer.container].answered = line.order
+        elif line.level == "INFO" and _READY.search(text):
+            life = self._lives[line.writer.container]
+            life.ready = life.ready or line.order
+        elif line.level == "INFO" and line.logger:
+            if text and not _WINDING_DOWN.search(text):
+                self._lives[line.writer.container].progressed = line.order
+        elif not _SOURCE_CODE.match(text):
+            if kind := aftermath_in(text):
+                self.aftermath.setdefault(kind, Sign(line.order, kind, text.strip()))
+            if line.level != "WARNING" and _START_FAILED.search(text):
+                self.start_failed = True
 
 
 def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
@@ -85,16 +97,18 @@ def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
 
 
 def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
-    line = suspect.report.chain[-1].line.order
     if suspect.report.native:
         return False
-    if timeline.ready and timeline.ready > line:
+    printed, life = suspect.report.chain[-1].line.order, timeline.life_of(suspect)
+    if suspect.report.quoted and not timeline.aftermath:
+        return False
+    if (
+        life.ready > printed
+        or sum(report > printed for report in life.generating) >= _REPORTS_THAT_PROVE_LIFE
+    ):
         return True
-    reports = timeline.generating
-    if len(reports) >= _REPORTS_THAT_PROVE_LIFE and reports[-_REPORTS_THAT_PROVE_LIFE] > line:
-        return True
-    unproven = suspect.weight is Weight.UNCLEAR or (suspect.report.quoted and bool(timeline.aftermath))
-    return unproven and max(timeline.answered, timeline.progressed) > line
+    unproven = suspect.weight is Weight.UNCLEAR or suspect.report.quoted
+    return unproven and max(life.answered, life.progressed) > printed
 
 
 def _relayed_to_caller(suspect: Suspect, answered_with_error: set[str]) -> bool:
@@ -118,7 +132,7 @@ def _unless_overtaken(first: Suspect, peers: list[Suspect], timeline: Timeline) 
     if first.report.native or _ends_engine_core(first):
         return first
     core = next(filter(_ends_engine_core, peers), None)
-    return core if core and first.order < timeline.answered < core.order else first
+    return core if core and first.order < timeline.life_of(first).answered < core.order else first
 
 
 def _best_told(chosen: Suspect, standing: list[Suspect]) -> Suspect:
@@ -143,8 +157,8 @@ def _best_told(chosen: Suspect, standing: list[Suspect]) -> Suspect:
 
 def phase_of(suspect: Suspect | None, timeline: Timeline) -> Literal["start", "serving"] | None:
     functions = {frame.function for frame in suspect.cause.frames} if suspect else set()
-    if functions & _SERVING_FUNCTIONS or timeline.ready:
+    if functions & _SERVING_FUNCTIONS or timeline.life_of(suspect).ready:
         return "serving"
     if functions & _START_FUNCTIONS or timeline.start_failed or (suspect and suspect.rejected):
         return "start"
-    return "serving" if timeline.serving or "execute_model" in functions else None
+    return "serving" if timeline.saw_requests or "execute_model" in functions else None

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 
-from pytest_vllm_repro.logs.launch import Launch, launch_from
+from pytest_vllm_repro.logs.launch import StatedLaunch, launch_from
 from pytest_vllm_repro.logs.reprs import Unreadable, plain
 
 COMMAND_START = re.compile(r"\bvllm serve\s|-m vllm\.entrypoints\.|\b(?:docker|podman) run\b")
@@ -14,7 +14,7 @@ COMMAND_START = re.compile(r"\bvllm serve\s|-m vllm\.entrypoints\.|\b(?:docker|p
 _ASSIGNMENT = r"""\b([A-Z][A-Z0-9_]{1,80})=('[^']{0,500}'|"[^"]{0,500}"|[^\s'";`]{0,500})"""
 _ASSIGNMENTS_BEFORE = re.compile(rf"(?:{_ASSIGNMENT}\s+)++(?:\S+\s+){{0,3}}?\S*$")
 _EXPORT = re.compile(rf"\bexport {_ASSIGNMENT}")
-_SHORT = {
+SHORT_OPTIONS = {
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
     "dp": "data_parallel_size",
@@ -46,7 +46,7 @@ def exports_in(text: str) -> dict[str, object]:
     return {name: _text(value.strip("'\"")) for name, value in _EXPORT.findall(text)}
 
 
-def commands_in(text: str, exported: dict[str, object]) -> Iterator[Launch]:
+def commands_in(text: str, exported: dict[str, object]) -> Iterator[StatedLaunch]:
     text = re.sub(r"\s\\+(?=\s|$)", " ", text)
     position = 0
     for _ in range(_MOST_COMMANDS):
@@ -117,7 +117,7 @@ def _fields(words: list[str]) -> dict[str, object]:
         if level := re.fullmatch(r"-O=?(\d)", word):
             fields["optimization_level"] = int(level[1])
         elif flag := _FLAG.fullmatch(word):
-            name = _SHORT.get(flag[1], flag[1].replace("-", "_"))
+            name = SHORT_OPTIONS.get(flag[1], flag[1].replace("-", "_"))
             values = [flag[3]] if flag[3] is not None else _values(name, words[index:])
             index += len(values) if flag[3] is None else 0
             _store(fields, name, flag[2].replace("-", "_").split(".")[1:], values)
@@ -136,7 +136,7 @@ def _values(name: str, following: list[str]) -> list[str]:
 
 def _store(fields: dict[str, object], name: str, path: list[str], values: list[str]) -> None:
     read = [_text(value) if name == "model" else _value(value) for value in values]
-    value = next((item for item in read if isinstance(item, Unreadable)), None)
+    value: object = next((item for item in read if isinstance(item, Unreadable)), None)
     if value is None:
         value = True if not read else read[0] if len(read) == 1 else read
     if name.startswith("no_") and value is True:

@@ -4,20 +4,25 @@ import re
 from dataclasses import dataclass, field, replace
 
 from pytest_vllm_repro.logs.commands import COMMAND_START, commands_in, exports_in
-from pytest_vllm_repro.logs.launch import Launch, launch_in, sampling_in
+from pytest_vllm_repro.logs.launch import StatedLaunch, launch_in, sampling_in
 from pytest_vllm_repro.logs.lines import Line
 
-_NUMBER = r"(\d{1,3}\.\d{1,3}(?:\.\d{1,3})?(?:\.?(?:rc|a|b|post|dev)\d{1,9}){0,3}(?:\+\w{1,40}(?:\.\w{1,40}){0,4})?)"
+_NUMBER = (
+    r"(\d{1,3}\.\d{1,3}(?:\.\d{1,3})?(?:\.?(?:rc|a|b|post|dev)\d{1,9}){0,3}"
+    r"(?:\+\w{1,40}(?:\.\w{1,40}){0,4})?)"
+)
 _LOGGED_VERSION = re.compile(
     rf"(?:vLLM (?:API )?server version |LLM engine \(v|^[^A-Za-z0-9]{{0,200}}version ){_NUMBER}"
 )
 _BANNER_VERSION = re.compile(rf"(?:[^\x00-\x7f]|\?\?) {{1,4}}version {_NUMBER}")
 _BANNER_MODEL = re.compile(r"(?:[^\x00-\x7f]|\?\?) {1,4}model +(\S+)")
 _SAID_VERSION = re.compile(
-    rf"(?i)(?<![\w/.-])(?:vllm/)?vllm(?:-openai|-cpu)?(?: version)?(?: {{0,40}}: ?|==| {{1,40}}| is )v?(?=[01]\.){_NUMBER}"
+    rf"(?i)(?<![\w/.-])(?:vllm/)?vllm(?:-openai|-cpu)?(?: version)?"
+    rf"(?: {{0,40}}: ?|==| {{1,40}}| is )v?(?=[01]\.){_NUMBER}"
 )
 _LOADING = re.compile(r"Starting to load model (\S+?)\.\.\.")
 _ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,80})")
+_PLATFORM = re.compile(r"(?:detected platform |device_config=)(cpu|cuda|rocm)\b")
 _ENDPOINT = re.compile(r'"POST (/[\w/]{1,80}) HTTP/')
 _START = re.compile(r"non-default args: |vLLM (?:API )?server version")
 _COMMAND_CHARS = 20_000
@@ -36,6 +41,7 @@ class LoggedFacts:
     version: str | None = None
     model: str | None = None
     architecture: str | None = None
+    platform: str | None = None
     endpoint: str | None = None
     _launch_lines: dict[str, str] = field(default_factory=dict)
     _request_line: str = ""
@@ -50,6 +56,8 @@ class LoggedFacts:
             self.model = self.model or found[1]
         if found := _ARCHITECTURE.match(text):
             self.architecture = self.architecture or found[1]
+        if not self.platform and (found := _PLATFORM.search(text)):
+            self.platform = found[1]
         if '"POST ' in text and (found := _ENDPOINT.search(text)):
             self.endpoint = found[1]
         if "Dumping scheduler output" in text:
@@ -58,7 +66,7 @@ class LoggedFacts:
             if marker in text:
                 self._launch_lines.setdefault(marker, text)
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[StatedLaunch]:
         """The most exact first."""
         markers = ("non-default args: ", "args: Namespace(", "with config: ")
         return [launch for marker in markers if (launch := launch_in(self._launch_lines.get(marker, "")))]
@@ -96,7 +104,7 @@ class PastedFacts:
         if not self.version and not re.search(r"(?:Error|Warning): ", text):
             self._read_version(text)
 
-    def commands(self) -> list[Launch]:
+    def commands(self) -> list[StatedLaunch]:
         self._flush()
         return [launch for text, exported in self._commands for launch in commands_in(text, exported)]
 
@@ -115,11 +123,13 @@ class PastedFacts:
             self.version = found[1]
 
 
-def best_launch(logged: list[Launch], commands: list[Launch], model: str | None) -> Launch | None:
+def best_launch(
+    logged: list[StatedLaunch], commands: list[StatedLaunch], model: str | None
+) -> StatedLaunch | None:
     """The most exact statement of the launch, with its gaps filled from the others."""
     ranked = sorted(logged + commands[:1], key=lambda launch: not launch.complete)
     if not ranked:
-        return Launch("the log", model, complete=False) if model else None
+        return StatedLaunch("the log", model, complete=False) if model else None
     best = ranked[0]
     options, unreadable = dict(best.options), dict(best.unreadable)
     for other in ranked[1:]:

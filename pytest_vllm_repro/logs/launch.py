@@ -7,7 +7,7 @@ from pytest_vllm_repro.logs.reprs import Unreadable, read_fields
 
 
 @dataclass(frozen=True)
-class Launch:
+class StatedLaunch:
     source: str
     """Where the text states it, in words."""
     model: str | None = None
@@ -50,7 +50,7 @@ _SOURCES = re.compile(
 )
 
 
-def launch_in(text: str) -> Launch | None:
+def launch_in(text: str) -> StatedLaunch | None:
     """The launch that one line of the log states."""
     found = _SOURCES.search(text)
     if found is None:
@@ -69,10 +69,10 @@ def launch_in(text: str) -> Launch | None:
 
 def launch_from(
     source: str, fields: dict[str, object], *, env: dict[str, object] | None = None, complete: bool = True
-) -> Launch:
+) -> StatedLaunch:
     named = (env or {}) | fields
     model = fields.get("model")
-    return Launch(
+    return StatedLaunch(
         source,
         model if isinstance(model, str) else None,
         {

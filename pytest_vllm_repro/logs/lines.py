@@ -41,7 +41,10 @@ _Origin = tuple[Writer, str | None, str | None]
 _LEVEL = r"DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL"
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _ISO_TIME = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
-_PROCESS = r"\((?P<process>[A-Za-z][\w:.-]{0,60}(?: (?:rank=\d{1,5}|[TPD]P\w{1,20}))?) pid=(?P<pid>\d{1,9})[^()]{0,60}\)"
+_PROCESS = (
+    r"\((?P<process>[A-Za-z][\w:.-]{0,60}(?: (?:rank=\d{1,5}|[TPD]P\w{1,20}))?)"
+    r" pid=(?P<pid>\d{1,9})[^()]{0,60}\)"
+)
 _VLLM_LOGGER = rf"(?P<level>{_LEVEL}) \d\d-\d\d {_CLOCK}(?: \[?(?P<logger>[\w./<>-]{{1,120}}:\d{{1,6}})\])?"
 _RANK = r"\[rank(?P<rank>\d{1,5})\]:"
 _COMPOSE = r"(?P<container>[A-Za-z][\w.-]{0,80}) {1,40}\|"
@@ -59,9 +62,11 @@ _PREFIXES = (
     rf"(?!{_ISO_TIME} (?:{_LEVEL})\b){_JOURNAL}",
     rf"\[?{_ISO_TIME}\]?|\[{_CLOCK}\]|\[ {{0,8}}\d{{1,9}}\.\d{{6}}\]",
     # uvicorn, Ray and Python's default format
-    rf"[ \t-]{{0,10}}\[?(?P<other_level>{_LEVEL})(?:\]|:(?:[\w.]{{1,60}}:)?| [\w.]{{1,60}}:\d{{1,6}} --| -| in \w+:)",
+    rf"[ \t-]{{0,10}}\[?(?P<other_level>{_LEVEL})"
+    rf"(?:\]|:(?:[\w.]{{1,60}}:)?| [\w.]{{1,60}}:\d{{1,6}} --| -| in \w+:)",
     # glog, as torch uses it
-    rf"\[?(?P<initial>[IWEF])(?:\d{{3,4}} {_CLOCK})?(?: \d{{1,20}})? (?P<source>[\w./-]{{1,120}}\.\w{{1,3}}:\d{{1,6}})\]",
+    rf"\[?(?P<initial>[IWEF])(?:\d{{3,4}} {_CLOCK})?(?: \d{{1,20}})?"
+    rf" (?P<source>[\w./-]{{1,120}}\.\w{{1,3}}:\d{{1,6}})\]",
     # srun --label and mpirun --tag-output
     r"(?P<task> {0,4}\d{1,4}:(?= )|\[\d{1,5},\d{1,5}\]<std(?:out|err)>:)",
     # an exception group's margin, and a quoted reply
@@ -96,10 +101,12 @@ _LIKELY_LINE_START = re.compile(
 _EXCEPTION_AFTER_FRAME = re.compile(
     r"(?<= )(?<!raise )(?<!except )(?<!from )(?:"
     rf"[\w.]{{0,120}}{CLASS_ENDING}(?:\(\w{{1,80}}\))?(?::(?= |$)| *$)"
+    r"|(?:AssertionError|KeyboardInterrupt)(?= )"
     r"|(?!self\.)(?:[a-z_]\w{0,40}\.){1,8}[A-Z][a-z]\w{1,60}: )"
 )
 _FRAME = re.compile(rf"\s*{FRAME}")
 _HEAD = re.compile(rf"(.{{0,200}}?[\s:|\]>])(?={_unnamed(_PROCESS, _VLLM_LOGGER, _RANK, TRACEBACK, FRAME)})")
+_INNER_BREAKS = re.compile(rf"{INNER_BREAK}(?:[^{INNER_BREAK}]{{0,5}}{INNER_BREAK})*+")
 _LINES_TO_LEARN_FROM = 300
 _UNKNOWN_ORIGIN: _Origin = (Writer(), None, None)
 
@@ -109,8 +116,13 @@ def split_lines(excerpts: Iterable[Excerpt]) -> Iterator[Line]:
     for excerpt in excerpts:
         physical = unmangle(excerpt.text).split("\n")
         margin = _learn_margin(physical)
+        short_lines = 0
         for number, text in enumerate(physical, excerpt.first_line):
-            for part in text.rstrip(INNER_BREAK).split(INNER_BREAK):
+            # Lines this short say nothing, and a flood of them would cost the most time.
+            short_lines = short_lines + 1 if len(text) < len("Killed") else 0
+            if short_lines > 2:
+                continue
+            for part in _INNER_BREAKS.split(text.rstrip(INNER_BREAK)):
                 found = margin.match(part) if margin else None
                 for content, origin in _split_joined(part, found.end() if found else 0):
                     yield Line(number, next(order), content, *origin)
@@ -124,7 +136,7 @@ def _learn_margin(lines: list[str]) -> re.Pattern[str] | None:
         head = _HEAD.match(line)
         if head and not _LINE_START.search(line, 0, head.end()) and not _LINE_START.match(line.lstrip()):
             margin = head[1].rstrip()
-            if _read_prefixes(margin + " ", 0)[1] < len(margin) and not re.search(_LEVEL, margin):
+            if _read_prefixes(margin + " ", 0)[1] < len(margin) and "WARN" not in margin:
                 parts = re.split(r"(\d+|\s+)", margin.lstrip())
                 shapes["".join(_shape_of(part) for part in parts)] += 1
     common = [shape for shape, times in shapes.most_common(8) if times >= 2]
@@ -150,7 +162,7 @@ def _split_joined(text: str, position: int) -> Iterator[tuple[str, _Origin]]:
         exception = frame and _EXCEPTION_AFTER_FRAME.search(content, frame.end())
         if exception:
             yield content[: exception.start()], origin
-            content = content[exception.start() :]
+            content = content[exception.start() :] if exception[0].endswith((":", ": ")) else exception[0]
         yield content, origin
         if not following:
             return
@@ -186,6 +198,6 @@ def _read_prefixes(text: str, position: int) -> tuple[_Origin, int]:
 
 
 def _starts_over(fields: dict[str, str], new: dict[str, str]) -> bool:
-    return ("level" in fields and ("process" in new or "rank" in new)) or (
+    return (("level" in fields or "other_level" in fields) and ("process" in new or "rank" in new)) or (
         "container" in fields and "container" in new
     )

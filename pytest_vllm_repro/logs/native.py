@@ -34,7 +34,7 @@ _DEATHS = [
         ("SIGABRT", r"^LLVM ERROR: |^terminate called without an active exception"),
         (
             "SIGKILL",
-            r"(?:Memory cgroup o|O)ut of memory: Kill(?:ed)? process \d+ \((?i:.?vllm|python|pt_main|ray)",
+            r"(?:Memory cgroup o|O)ut of memory: Kill(?:ed)? process \d+",
         ),
         (
             "SIGKILL",
@@ -44,20 +44,25 @@ _DEATHS = [
             "SIGKILL",
             r"A process of this unit has been killed by the OOM killer|Failed with result 'oom-kill'",
         ),
-        ("SIGKILL", r"Detected \d+ oom[-_]kill event"),
+        (
+            "SIGKILL",
+            r"Detected \d+ oom[-_]kill event|oom-kill:constraint=\S*task=(?i:vllm|python|pt_main|ray)",
+        ),
     )
 ]
 _SIGNAL_REPORTS = re.compile(
     rf"Fatal Python error: (?P<python>{_SIGNAL})"
     rf"|Caught signal \d+ \((?P<ucx>{_SIGNAL})"
     r"|\*\*\* (?P<named>SIG(?:SEGV|ABRT|BUS|ILL|FPE)) received"
-    rf"|^(?:.{{0,200}}: line \d+: +\d+ |\[\d+\][+-]? +(?:\d+ )?)?(?P<shell>{_SIGNAL})(?: \(core dumped\)| {{2}}|$)"
+    rf"|^(?:.{{0,200}}: line \d+: +\d+ |\[\d+\][+-]? +(?:\d+ )?)?"
+    rf"(?P<shell>{_SIGNAL})(?: \(core dumped\)| {{2}}|$)"
 )
 _TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']{1,200})'")
 _WHAT = re.compile(r"what\(\): +(.*)")
 _ARGPARSE = re.compile(
     r"(?:vllm|serve|\.py|api_server|cli\.main): error: (?P<message>.+)"
-    r"|(?:^|: )error: (?P<sure>(?:unrecognized arguments|the following arguments are|argument -|ambiguous option).+)"
+    r"|(?:^|: )error: (?P<sure>(?:unrecognized arguments|the following arguments are"
+    r"|argument -|ambiguous option).+)"
 )
 _MENTION = re.compile(
     rf"(?<![\w.])(?<!except )(?<!from )(?:\w{{1,40}}\.){{0,8}}([A-Z]\w{{1,60}}{CLASS_ENDING}): +([^`]+)"

@@ -11,7 +11,7 @@ from pytest_vllm_repro.logs.blame import Timeline, blame, phase_of
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.excerpts import BLOCK_BYTES, excerpts
 from pytest_vllm_repro.logs.facts import LoggedFacts, PastedFacts, begins_a_run, best_launch
-from pytest_vllm_repro.logs.launch import Launch
+from pytest_vllm_repro.logs.launch import StatedLaunch
 from pytest_vllm_repro.logs.lines import Line, split_lines
 from pytest_vllm_repro.logs.native import NativeCollector
 from pytest_vllm_repro.logs.suspects import Suspect, Weight, suspect_from
@@ -37,8 +37,9 @@ class Reading:
     """The text ends inside a traceback."""
     version: str | None = None
     architecture: str | None = None
-    launch: Launch | None = None
-    commands: tuple[Launch, ...] = ()
+    platform: str | None = None
+    launch: StatedLaunch | None = None
+    commands: tuple[StatedLaunch, ...] = ()
     """Every pasted command that starts an engine."""
     endpoint: str | None = None
     sampling: dict[str, object] = field(default_factory=dict)
@@ -112,6 +113,7 @@ class _Run:
         return fatal or bool(self._native.reports or self._timeline.aftermath)
 
     def reading(self, pasted: PastedFacts, runs: int) -> Reading:
+        self._tracebacks.finish()
         reports = self._tracebacks.reports + self._native.reports + self._native.mentions
         suspects = sorted(map(suspect_from, reports), key=lambda suspect: suspect.order)
         blamed = blame(suspects, self._timeline)
@@ -127,6 +129,7 @@ class _Run:
             cut_off=self._tracebacks.cut_off,
             version=self._facts.version or pasted.version,
             architecture=self._facts.architecture,
+            platform=self._facts.platform,
             launch=best_launch(self._facts.launches(), commands, self._facts.model),
             commands=tuple(commands),
             endpoint=self._facts.endpoint,

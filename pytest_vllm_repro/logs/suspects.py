@@ -47,7 +47,8 @@ _HANDLED = re.compile(
     r"|error pre-processing request|An error occurred in `transformers` while applying"
 )
 _ANNOUNCED_FATAL = re.compile(
-    r"EngineCore (?:failed to start|encountered a fatal|hit an exception)|WorkerProc (?:failed|hit an exception)"
+    r"EngineCore (?:failed to start|encountered a fatal|hit an exception)"
+    r"|WorkerProc (?:failed|hit an exception)"
     r"|Error executing method|Exception in worker|^Process [\w:-]+:$|output_handler failed"
     r"|Engine background task failed|Unhandled error \(suppress",
     re.MULTILINE,
@@ -59,10 +60,11 @@ _ENGINE_FUNCTIONS = {
 _ENGINE_LOGGERS = re.compile(r"\b(?:core|engine|async_llm_engine|\w+_executor|worker_base|ray_utils)\.py")
 _PROCESS_ENTRIES = {"<module>", "_run_module_as_main", "spawn_main", "_bootstrap"}
 _SIDE_WORK = re.compile(r"uvicorn/protocols|starlette/|fastapi/|usage_lib|resource_tracker|/logging/__init__")
-_RELAYED = re.compile(r"Worker failed with error '(.*)', please check the stack trace", re.DOTALL)
+_RELAYED = re.compile(r"Worker failed with error '(.*?)(?:', please|$)", re.DOTALL)
 _RAY_WRAPPER = re.compile(r"RayTaskError(?:\((?:\w+\.)*(\w+)\))?")
 _VAGUE = re.compile(
     r"RPC call to \S+ timed out|failed to be inspected|Error raised in subprocess|^Killed$"
+    r"|Kill(?:ed)? process \d+ \((?!(?i:.?vllm|python|pt_main|ray))"
     r"|terminate called without|unhandled errors in a TaskGroup|^Aborted \(core dumped\)"
 )
 _RANK_IN_NAME = re.compile(r"(?:rank=|[_ ]TP)(\d+)")
@@ -80,7 +82,7 @@ def suspect_from(report: Report) -> Suspect:
     elif wrapper := _RAY_WRAPPER.fullmatch(name):
         name, message, vague = wrapper[1] or "RayTaskError", "", True
     aftermath = aftermath_of(Raised(name, message, root.line, root.frames), files)
-    if report.native and name == REJECTED:
+    if report.native and name.startswith(("SIG", REJECTED)):
         aftermath = None
     weight = _weigh(report, files)
     if vague or report.quoted:
@@ -139,18 +141,20 @@ def _weigh(report: Report, files: str) -> Weight:
         return Weight.FATAL
     functions = {frame.function for raised in report.chain for frame in raised.frames}
     just_before = report.lead_in.rpartition("\n")[2]
-    if first.line.level in ("DEBUG", "INFO", "WARN", "WARNING") or _IGNORED.search(just_before):
+    # A wrapper that relays the engine's output may call all of it INFO; only vLLM's own INFO counts.
+    calm = ("DEBUG", "INFO", "WARN", "WARNING") if first.line.logger else ("WARN", "WARNING")
+    if first.line.level in calm or _IGNORED.search(just_before):
         return Weight.HARMLESS
     if functions & _ENGINE_FUNCTIONS or _ANNOUNCED_FATAL.search(just_before):
         return Weight.FATAL
-    if first.line.level is None and last.frames and last.frames[0].function in _PROCESS_ENTRIES:
+    if first.line.logger is None and last.frames and last.frames[0].function in _PROCESS_ENTRIES:
         in_thread = last.frames[0].file.endswith("threading.py")
         if not in_thread and last.link != "inner":
             return Weight.FATAL
     if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files):
         return Weight.HARMLESS
     # The text may begin inside the traceback, after the frames and the words that would say more.
-    if first.line.level == "ERROR" and _ENGINE_LOGGERS.search(first.line.logger or "") and not report.lead_in:
+    if first.line.level == "ERROR" and _ENGINE_LOGGERS.search(first.line.logger or ""):
         return Weight.FATAL
     return Weight.UNCLEAR
 

@@ -86,19 +86,38 @@ _ENDS_MESSAGE = re.compile(
     r"|```|</|frame #\d|terminate called|Fatal Python|[+-]{5}|\S+:\d+: \w*Warning|Loading |Capturing "
     r"|\w+(?:-\d+)? exited with|\*\*\* SIG|!!!!|\S+[$#] "
 )
+_WRAPPERS = (
+    "RuntimeError: Engine core initialization failed",
+    "RuntimeError: Engine process failed to start",
+    "RuntimeError: Worker failed with error '.",
+    "RuntimeError: cancelled",
+    "Exception: WorkerProc initialization failed",
+    *("EngineDeadError", "RayTaskError", "ActorDiedError", "KeyboardInterrupt"),
+)
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
 
 class TracebackCollector:
     def __init__(self) -> None:
         self.reports: list[Report] = []
+        self.cut_off = False
+        self._last_order = 0
         self._streams: dict[tuple[Writer, str | None, str | None], _Stream] = {}
         self._latest: dict[Writer, _Stream] = {}
         self._recent: dict[Writer, deque[str]] = {}
 
-    @property
-    def cut_off(self) -> bool:
-        return any(stream.open and stream.frames for stream in self._streams.values())
+    def finish(self) -> None:
+        """Call after the last line. What the end of the text cut short is not taken for an exception."""
+        self.cut_off = any(stream.open and stream.frames for stream in self._streams.values())
+        last = self.reports[-1].chain[-1] if self.reports else None
+        if last and last.line.order == self._last_order and len(self.reports[-1].chain) == 1:
+            said = f"{last.name}: {last.message}".removesuffix(": ")
+            half_a_name = (
+                not last.message and not _CLASS_ENDING.search(last.name) and ":" not in last.line.text
+            )
+            if half_a_name or any(wrapper.startswith(said) and wrapper != said for wrapper in _WRAPPERS):
+                self.reports.pop()
+                self.cut_off = True
 
     def feed(self, line: Line) -> None:
         if len(self._streams) > _MOST_STREAMS:
@@ -110,6 +129,8 @@ class TracebackCollector:
             latest.message_lines_left = 0
         self._latest[line.writer] = stream
         text = line.text.strip()
+        if text:
+            self._last_order = line.order
         if "[repeated " in text:
             text = _REPEATED.sub("", text)
 
@@ -193,6 +214,8 @@ def _names_exception(found: re.Match[str], line: Line, stream: _Stream) -> bool:
         if stream.open:
             return True
         if stream.report and stream.message_lines_left:
+            if name.startswith("nccl"):
+                return False
             # torch.compile's errors quote the exception that they wrap.
             last = stream.report.chain[-1]
             if last.message.rstrip().endswith(":") and not _ANNOUNCES_ANOTHER.search(last.message[-300:]):

@@ -31,7 +31,7 @@ _JSON_TEXT_FIELDS = ("log", "message", "MESSAGE", "msg", "textPayload", "exc_inf
 _ESCAPED_TRACEBACK = re.compile(r"call last\):(?:\\r)?(?:\\n|#012|<br ?/?>)")
 _ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n|#012|<br ?/?>")
 # With request logging on, a user's prompt can hold anything, tracebacks included.
-_LOGGED_PROMPT = re.compile(r"""(?<=\bprompt: |\boutput: )(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")""")
+_LOGGED_PROMPT = re.compile(r"""(?<=\bprompt: |\boutput: )(?:'(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?)""")
 
 
 def unmangle(text: str) -> str:
@@ -41,12 +41,12 @@ def unmangle(text: str) -> str:
         text = re.sub(
             r"&(?:quot|lt|gt|amp|apos|nbsp|#x27|#3[49]);", lambda found: html.unescape(found[0]), text
         )
-    text = _LOGGED_PROMPT.sub("''", text)
     if "e[36m(" in text or "e\\[36m(" in text or ")e[0" in text:
         text = _EATEN_ESCAPE.sub("", text)
     text = _COLOUR.sub("", text)
     for typographic, plain in _PLAIN.items():
         text = text.replace(typographic, plain)
+    text = _LOGGED_PROMPT.sub("''", text)
     text = _LONG_DASH.sub("--", text)
     if _MARKDOWN_EVIDENCE.search(text):
         text = _MARKDOWN_ESCAPE.sub(r"\1", text)
