@@ -36,6 +36,8 @@ class Build:
     urls: dict[str, str] = field(default_factory=dict, compare=False)
     # Pages of wheels that PyPI lacks, such as PyTorch's CPU builds.
     find_links: tuple[str, ...] = ()
+    dependencies_as_of: str | None = None
+    managed: bool = False  # ours, so engines may write bytecode into it
 
     def requirements(self) -> str:
         """Every package, pinned: the `requirements.txt` that `install_script` reads."""

@@ -1,177 +1,157 @@
-"""The installed builds: `builds/<name>/` holds `venv/` and, once that is whole, `build.json`."""
+"""What is installed, how large it is, and removing it."""
 
 import contextlib
-import fcntl
-import json
 import os
 import platform as host
-import re
-import threading
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO
+from typing import Literal
 
-from filelock import FileLock, Timeout
-from packaging.version import Version
-
-from pytest_vllm_repro.builds.build import Build, digest
-from pytest_vllm_repro.builds.host import Platform
-from pytest_vllm_repro.builds.probe import engine_env
-from pytest_vllm_repro.builds.spec import Spec
+from pytest_vllm_repro.builds.build import digest
+from pytest_vllm_repro.builds.entry import Entry, Manifest, downloads, entries
+from pytest_vllm_repro.builds.spec import Kind, Spec, without_credentials
+from pytest_vllm_repro.builds.times import iso
 from pytest_vllm_repro.support.paths import cache_dir
 
-FORMAT = 1
-
-_held: dict[Path, IO[bytes]] = {}
-_held_guard = threading.Lock()
+State = Literal["ready", "does not import", "incomplete", "installing"]
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """`build.json`. The fields that are not explained here are those of Build."""
-
-    id: str
-    spec: str  # the label that it was first installed for
-    version: str
-    platform: Platform
-    release: str | None
-    packages: dict[str, str]
-    commit: str | None
-    committed: str | None
-    published: str | None
-    releases_before: list[str]
-    notes: list[str]
-    python_version: str
-    distribution: str
-    urls: dict[str, str]
-    find_links: list[str]
-    as_of: str | None  # the date of its dependencies
-    imports: bool = False  # one that does not is kept: the cause is often a library that the user then adds
-    answers: list[str] = field(default_factory=list)  # the requests that have led to it
-    format: int = FORMAT
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One build's folder. Its locks lie outside it, and are never deleted."""
-
-    folder: Path
+class InstalledBuild:
+    entry: Entry
+    manifest: Manifest | None  # None until the install is whole
+    state: State
+    in_use: bool
+    last_used: str
+    size: int  # in bytes, with what it shares
+    own_size: int  # what no other build shares, and removing it frees
 
     @property
-    def venv(self) -> Path:
-        return self.folder / "venv"
-
-    @property
-    def python(self) -> Path:
-        return self.venv / "bin" / "python"
-
-    def read(self) -> Manifest | None:
-        """None when the install was interrupted, or its base interpreter is gone."""
-        try:
-            manifest = Manifest(**json.loads((self.folder / "build.json").read_text()))
-        except (OSError, ValueError, TypeError):
-            return None
-        return manifest if manifest.format == FORMAT and self.python.exists() else None
-
-    def write(self, manifest: Manifest) -> None:
-        draft = self.folder / "build.json.new"
-        draft.write_text(json.dumps(asdict(manifest), indent=1))
-        draft.replace(self.folder / "build.json")
-
-    def build(self, spec: Spec, manifest: Manifest) -> Build:
-        return Build(
-            id=manifest.id,
-            spec=spec,
-            version=manifest.version,
-            python=self.python,
-            platform=manifest.platform,
-            release=Version(manifest.release) if manifest.release else None,
-            packages=manifest.packages,
-            env=engine_env(self.venv, manifest.platform),
-            commit=manifest.commit,
-            committed=manifest.committed,
-            published=manifest.published,
-            releases_before=tuple(map(Version, manifest.releases_before)),
-            notes=tuple(manifest.notes),
-            python_version=manifest.python_version,
-            distribution=manifest.distribution,
-            urls=manifest.urls,
-            find_links=tuple(manifest.find_links),
-        )
-
-    @contextlib.contextmanager
-    def changing(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Excludes other installers."""
-        lock = FileLock(self._lock_path("install"))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            on_wait()
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def hold(self) -> None:
-        """Keep it from being removed by others until this process ends."""
-        with _held_guard, contextlib.suppress(OSError):  # a read-only cache cannot be pruned either
-            if self.folder not in _held:
-                file = self._lock_path("use").open("a+b")
-                fcntl.flock(file, fcntl.LOCK_SH)
-                _held[self.folder] = file
-            os.utime(self.folder)
-
-    def let_go(self) -> None:
-        with _held_guard:
-            if file := _held.pop(self.folder, None):
-                file.close()
-
-    @contextlib.contextmanager
-    def unused(self) -> Iterator[bool]:
-        """Whether nobody holds it; if so, nobody can until the block ends."""
-        with self._lock_path("use").open("a+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield False
-            else:
-                yield True
-
-    def _lock_path(self, purpose: str) -> Path:
-        folder = self.folder.parent.parent / "locks"
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder / f"{self.folder.name}.{purpose}"
-
-
-def entry_for(identity: str, spec: Spec) -> Entry:
-    readable = re.sub(r"[^\w.]+", "-", identity.partition(" ")[0])[:40]
-    return Entry(cache_dir() / "builds" / f"{readable}-{digest(identity, spec.extras, host.machine())}")
-
-
-def entries() -> list[Entry]:
-    return [Entry(folder) for folder in sorted((cache_dir() / "builds").glob("*")) if folder.is_dir()]
+    def label(self) -> str:
+        return self.manifest.spec if self.manifest else self.entry.folder.name
 
 
 def request_of(spec: Spec) -> str:
     """The same for two specs that ask for the same thing on this host."""
-    target = Spec(spec.kind, spec.target).label
-    return digest(spec.kind, spec.package, spec.extras, target, spec.variant, host.machine())
+    request = [spec.kind, spec.package, spec.extras, without_credentials(spec.target), spec.variant]
+    # What today's nightly is now is not what it will be once the day is over.
+    unsettled = ["so far"] if spec.kind is Kind.NIGHTLY and spec.moves else []
+    return digest(*request, host.machine(), *unsettled)
 
 
 def entries_of(spec: Spec) -> list[Entry]:
-    """What this spec has meant so far, the most recently installed first."""
+    """What this spec has meant so far, the latest first."""
     request = request_of(spec)
     found = [entry for entry in entries() if (manifest := entry.read()) and request in manifest.answers]
-    return sorted(found, key=_written, reverse=True)
-
-
-def _written(entry: Entry) -> float:
-    with contextlib.suppress(OSError):
-        return (entry.folder / "build.json").stat().st_mtime
-    return 0
+    return sorted(found, key=lambda entry: _modified(entry.folder / "build.json"), reverse=True)
 
 
 def is_installed(spec: Spec) -> bool:
+    """Whether it can run without an install. Uses no network, so `nightly` may have moved on since."""
+    if spec.kind in (Kind.AMBIENT, Kind.INTERPRETER):
+        return True
     return any((manifest := entry.read()) and manifest.imports for entry in entries_of(spec))
+
+
+def installed_builds() -> list[InstalledBuild]:
+    """The least recently used first. Measuring takes about a second a build."""
+    files = {entry: dict(_files(entry.folder)) for entry in entries()}
+    users = Counter(inode for sizes in files.values() for inode in sizes)
+    builds = []
+    for entry in sorted(files, key=lambda entry: _modified(entry.folder)):
+        manifest, busy = entry.read(), in_use(entry)
+        state: State = "installing" if busy else "incomplete"
+        if manifest:
+            state = "ready" if manifest.imports else "does not import"
+        own = sum(size for inode, size in files[entry].items() if users[inode] == 1)
+        builds.append(
+            InstalledBuild(entry, manifest, state, busy, last_used(entry), sum(files[entry].values()), own)
+        )
+    return builds
+
+
+def disk_used(specs: Iterable[Spec]) -> int:
+    """The bytes that removing these builds would free."""
+    return freed_by({entry for spec in specs for entry in entries_of(spec)})
+
+
+def freed_by(going: Collection[Entry]) -> int:
+    sizes = {inode: size for entry in going for inode, size in _files(entry.folder)}
+    for entry in entries() if sizes else ():
+        if entry not in going:
+            for inode, _ in _files(entry.folder):
+                sizes.pop(inode, None)
+    return sum(sizes.values())
+
+
+def cache_size() -> int:
+    """Bytes on disk, with each shared file counted once."""
+    return sum(dict(_files(cache_dir())).values())
+
+
+def last_used(entry: Entry) -> str:
+    return iso(datetime.fromtimestamp(_modified(entry.folder), UTC))
+
+
+def in_use(entry: Entry) -> bool:
+    with contextlib.suppress(OSError), entry.unused() as unused:
+        return not unused
+    return False
+
+
+def remove_build(spec: Spec) -> bool:
+    """Removes it and the downloads that only it needed. False when another process is using it."""
+    found = entries_of(spec)
+    for entry in found:
+        entry.let_go()
+    removed = [remove(entry) for entry in found]
+    sweep_downloads()
+    return all(removed)
+
+
+def remove(entry: Entry) -> bool:
+    """False when it is in use."""
+    with entry.unused() as unused:
+        if not unused:
+            return False
+        manifest = entry.read()
+        # First, so that an interrupted removal does not leave something that looks whole.
+        for mark in ("build.json", "site"):
+            with contextlib.suppress(FileNotFoundError):
+                (entry.folder / mark).rename(entry.folder / f"removed-{mark}-{os.getpid()}")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(entry.folder)
+    for extras in entries("extras"):
+        if manifest and extras.folder.name.startswith(manifest.id):
+            remove(extras)
+    return True
+
+
+def sweep_downloads() -> None:
+    """Drops the unpacked wheels that no environment links to. A uv cache of the user's own is left alone."""
+    with downloads().unused() as unused:
+        for unpacked in downloads().folder.glob("*") if unused else ():
+            links = [file.stat().st_nlink for file in unpacked.glob("*.dist-info/METADATA")]
+            if max(links, default=1) == 1:
+                # Renamed first: uv would install what an interruption left of it.
+                shutil.rmtree(unpacked.rename(unpacked.with_suffix(".removed")), ignore_errors=True)
+
+
+def _modified(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return 0
+
+
+def _files(folder: str | Path) -> Iterator[tuple[int, int]]:
+    """The inode and the bytes on disk of everything below."""
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:  # it may be changing
+        for item in listing:
+            status = item.stat(follow_symlinks=False)
+            yield status.st_ino, status.st_blocks * 512
+            if item.is_dir(follow_symlinks=False):
+                yield from _files(item.path)

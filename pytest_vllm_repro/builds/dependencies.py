@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -16,7 +16,8 @@ from pytest_vllm_repro.builds import web
 from pytest_vllm_repro.builds.host import Platform
 from pytest_vllm_repro.builds.index import list_wheels
 from pytest_vllm_repro.builds.source import Source
-from pytest_vllm_repro.builds.uv import NoSolution, run_uv
+from pytest_vllm_repro.builds.uv import NoSolution, as_of, run_uv
+from pytest_vllm_repro.support.errors import Blocked
 
 TORCH_SETTING = "PYTEST_VLLM_REPRO_TORCH_INDEX"
 _TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -58,23 +59,33 @@ def install_dependencies(
     # Compiled graphs need CuPy only for NCCL.
     lines = [*map(str, requirements), "ray[cgraph]" if platform == "cuda" else "ray"]
     lines += [f"--find-links {page}" for page in resolution.find_links]
-    dates: Sequence[str | None] = source.dates or [None]
-    for date in dates:
-        progress(f"installing its dependencies as of {date or 'today'}")
+    for date in _dates_to_try(source):
+        when = date or "today"
+        progress(f"installing its dependencies as of {when}")
         try:
             run_uv(
-                ["pip", "install", "--python", python, *([f"--exclude-newer={date}"] if date else [])],
+                ["pip", "install", "--python", python, *as_of(date)],
                 requirements=lines,
-                doing=f"install the dependencies of {label} as of {date or 'today'}",
+                doing=f"install the dependencies of {label} as of {when}",
                 progress=progress,
             )
         except NoSolution as error:
-            if date == dates[-1]:
-                raise NoSolution(f"{error} Name another build, or an environment of your own.") from None
-        else:
-            resolution.as_of = date
-            break
-    return resolution
+            failure = error
+            continue
+        resolution.as_of = date
+        if date is None:
+            resolution.notes.append(
+                "Its dependencies are those of the day of install, not of the build's date."
+            )
+        return resolution
+    raise Blocked(f"{failure} Name another build, or an environment of your own.")
+
+
+def _dates_to_try(source: Source) -> Iterator[str | None]:
+    yield from source.dates
+    # Some mirrors give no upload times, and uv then finds nothing as of any date.
+    if None not in source.dates and not (source.dates and any(each.uploaded for each in list_wheels("ray"))):
+        yield None
 
 
 def _choose_torch(requirements: list[Requirement], source: Source, resolution: Resolution) -> None:
@@ -94,17 +105,17 @@ def _choose_torch(requirements: list[Requirement], source: Source, resolution: R
     # Single pages, because as a whole index it would also supply its stale copies of other packages.
     pages = [f"{index}/{each.name}/" for each in family]
     with contextlib.suppress(web.Unreachable):
-        resolution.find_links += [page for page in pages if web.fetch(page, TORCH_SETTING, "HEAD")]
+        resolution.find_links += [page for page in pages if web.fetch(page, TORCH_SETTING, headers_only=True)]
     if resolution.find_links:
         for each in family:
-            if not _pin(each) and source.dates:
-                each.specifier &= _existing_at(each.name, source.dates[-1])
+            if not _pin(each) and (date := max(filter(None, source.dates), default=None)):
+                each.specifier &= _existing_at(each.name, date)
         return
     for each in family:
         if pin := _pin(each):
             each.specifier = SpecifierSet(f"=={pin.public}")
     resolution.notes.append(
-        f"PyTorch's {variant} index could not be reached, so PyPI's torch {torch.public} "
+        f"PyTorch's {variant} index was not available, so PyPI's torch {torch.public} "
         f"stands in for {torch.public}+{variant}."
     )
 

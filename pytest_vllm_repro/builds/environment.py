@@ -9,8 +9,8 @@ from packaging.version import Version
 
 from pytest_vllm_repro.builds import probe
 from pytest_vllm_repro.builds.build import digest
-from pytest_vllm_repro.builds.cache import Manifest
 from pytest_vllm_repro.builds.dependencies import install_dependencies, requirements_of
+from pytest_vllm_repro.builds.entry import Manifest
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Spec, without_credentials
 from pytest_vllm_repro.builds.uv import run_uv
@@ -24,7 +24,7 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     # vLLM goes in alone, so that no resolver can swap it, and its pin on torch can be read and adapted.
     progress("fetching vLLM" if source.version else "building vLLM from source, which can take an hour")
     run_uv(
-        ["pip", "install", "--python", python, "--no-deps"],
+        ["pip", "install", "--python", python, "--no-deps", *(["--refresh"] if source.refresh else [])],
         requirements=[source.requirement],
         doing=f"install {spec.label}",
     )
@@ -45,7 +45,7 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
         spec=spec.label,
         version=str(version),
         platform=source.platform or found.platform,
-        release=source.release and str(source.release),
+        release=str(source.release) if source.release else None,
         packages=found.packages,
         commit=source.commit,
         committed=source.committed,
@@ -65,9 +65,10 @@ def _make_venv(venv: Path, spec: Spec, source: Source) -> str:
     ours = f"3.{sys.version_info.minor}"
     failures = []
     for version in source.pythons:
+        wanted = sys.executable if version == ours else version
         try:
             run_uv(
-                ["venv", "--no-project", "--python", sys.executable if version == ours else version, venv],
+                ["venv", "--no-project", "--relocatable", "--python", wanted, venv],
                 doing=f"make a Python {version} environment for {spec.label}",
             )
         except Blocked as error:

@@ -1,28 +1,17 @@
 """A user's own environment as a build. Nothing in it is changed."""
 
 import contextlib
-import os
-import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from pytest_vllm_repro.builds import probe
 from pytest_vllm_repro.builds.build import Build, digest
+from pytest_vllm_repro.builds.git import Commit, read_commits, run_git
 from pytest_vllm_repro.builds.spec import Kind, Spec
-from pytest_vllm_repro.builds.times import iso
 from pytest_vllm_repro.builds.versions import commit_of, release_of
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
 from pytest_vllm_repro.support.paths import cache_dir
-
-
-@dataclass(frozen=True)
-class _Checkout:
-    commit: str
-    committed: str
-    dirty: bool
 
 
 def existing_build(spec: Spec, progress: Callable[[str], None]) -> Build:
@@ -50,13 +39,14 @@ def existing_build(spec: Spec, progress: Callable[[str], None]) -> Build:
 def _describe_build(spec: Spec, python: Path, found: probe.Description) -> Build:
     version, distribution = found.version, found.distribution or "vllm"
     origin = found.origins.get(distribution, {})
-    checkout = _checkout(Path(found.folder or "").parent)
+    root = Path(found.folder or "").parent
+    checkout = _head_of(root)
     from_source = bool(checkout) or "vcs_info" in origin or "dir_info" in origin
     notes = []
     if found.modified:
         notes.append("vLLM's files were edited after it was installed, so it does not count as a release.")
-    if checkout and checkout.dirty:
-        notes.append(f"The checkout has uncommitted changes on top of {checkout.commit[:9]}.")
+    if checkout and run_git(root, "status", "--porcelain", "--untracked-files=no").stdout:
+        notes.append(f"The checkout has uncommitted changes on top of {checkout.hash[:9]}.")
     env = probe.engine_env(Path(found.prefix), found.platform)
     if "vllm" not in found.packages:
         alias = cache_dir() / "aliases" / digest(str(version), found.platform)
@@ -64,7 +54,7 @@ def _describe_build(spec: Spec, python: Path, found: probe.Description) -> Build
             found.write_alias(alias)
         env["PYTHONPATH"] = str(alias)
     packages = {name: each for name, each in found.packages.items() if name != "vllm" or name == distribution}
-    commit = checkout.commit if checkout else origin.get("vcs_info", {}).get("commit_id", commit_of(version))
+    commit = checkout.hash if checkout else origin.get("vcs_info", {}).get("commit_id", commit_of(version))
     return Build(
         id=digest(found.content, commit, packages, found.python),
         spec=spec,
@@ -75,7 +65,7 @@ def _describe_build(spec: Spec, python: Path, found: probe.Description) -> Build
         packages=packages,
         env=env,
         commit=commit,
-        committed=checkout.committed if checkout else None,
+        committed=checkout.time if checkout else None,
         notes=tuple(notes),
         python_version=found.python,
         distribution=distribution,
@@ -83,18 +73,7 @@ def _describe_build(spec: Spec, python: Path, found: probe.Description) -> Build
     )
 
 
-def _checkout(root: Path) -> _Checkout | None:
-    if not (root / ".git").exists():
-        return None
-
-    def git(*arguments: str) -> str:
-        env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
-        command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
-
-    try:
-        commit, seconds = git("log", "-1", "--no-show-signature", "--format=%H %ct").split()
-        dirty = bool(git("status", "--porcelain", "--untracked-files=no"))
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return _Checkout(commit, iso(datetime.fromtimestamp(int(seconds), UTC)), dirty)
+def _head_of(root: Path) -> Commit | None:
+    with contextlib.suppress(Blocked):  # git is not installed
+        return next(iter(read_commits(root, "-1")), None) if (root / ".git").exists() else None
+    return None

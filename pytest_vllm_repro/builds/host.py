@@ -21,8 +21,8 @@ def host_variant() -> str:
         return _detected_variant()
     if not re.fullmatch(r"cpu|cuda(12)?|cu\d+|rocm\d*", chosen):
         raise BadInput(
-            f"{chosen!r} is not a variant of vLLM's wheels. Set {VARIANT_SETTING} to cpu, cuda, cuda12, rocm, "
-            "or a name from vLLM's wheel index such as cu129."
+            f"{chosen!r} is not a variant of vLLM's wheels. Set {VARIANT_SETTING} to cpu, cuda, cuda12, "
+            "rocm, or a name from vLLM's wheel index such as cu129."
         )
     return chosen
 

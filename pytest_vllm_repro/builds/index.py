@@ -27,7 +27,7 @@ def pip_default_index() -> str | None:
     if chosen := os.environ.get("PIP_INDEX_URL"):
         return chosen
     settings = configparser.RawConfigParser()
-    files = ["/etc/pip.conf", Path.home() / ".pip/pip.conf", _configuration_home() / "pip/pip.conf"]
+    files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", _configuration_home() / "pip/pip.conf"]
     with contextlib.suppress(configparser.Error, UnicodeError):
         settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")])
     found = (settings.get(section, "index-url", fallback=None) for section in ("install", "global"))

@@ -1,49 +1,57 @@
 """Spec -> Build, installing it if need be."""
 
 import contextlib
-import errno
+import fcntl
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_vllm_repro.builds import cache
 from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.bytecode import borrow_bytecode
+from pytest_vllm_repro.builds.cache import entries_of, request_of
+from pytest_vllm_repro.builds.direct import git_source, wheel_source
+from pytest_vllm_repro.builds.entry import Entry, Manifest, disk_full, entry_for, free_bytes, writing_to_cache
 from pytest_vllm_repro.builds.environment import make_environment
 from pytest_vllm_repro.builds.existing import existing_build
+from pytest_vllm_repro.builds.nightly import commit_source, release_source
 from pytest_vllm_repro.builds.probe import check_import, engine_env
-from pytest_vllm_repro.builds.resolve import moves, resolve
+from pytest_vllm_repro.builds.releases import package_source
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Kind, Spec
-from pytest_vllm_repro.builds.uv import disk_full
 from pytest_vllm_repro.builds.web import Unreachable
 from pytest_vllm_repro.support.errors import Blocked
-from pytest_vllm_repro.support.paths import cache_dir
 
 Progress = Callable[[str], None]
 
+_SMALLEST_BUILD = 500_000_000  # bytes, with everything else already downloaded
+_RESOLVERS: dict[Kind, Callable[[Spec], Source]] = {
+    Kind.RELEASE: release_source,
+    Kind.NIGHTLY: commit_source,
+    Kind.COMMIT: commit_source,
+    Kind.PACKAGE: package_source,
+    Kind.WHEEL: wheel_source,
+    Kind.GIT: git_source,
+}
+
 
 def ensure_build(spec: Spec, progress: Progress) -> Build:
-    """Raises Unavailable (no vLLM beside pytest), BadInput (no such version) or Blocked."""
-    try:
-        if spec.kind in (Kind.AMBIENT, Kind.INTERPRETER):
-            return existing_build(spec, progress)
+    """Raises Unavailable (no vLLM beside pytest), BadInput (no such version) or Blocked.
+
+    No other process can prune the build until this one ends.
+    """
+    with writing_to_cache(spec.label):
+        if spec.kind in _RESOLVERS:
+            return _managed_build(spec, lambda text: progress(f"{spec.label}: {text}"))
         if spec.kind is Kind.IMAGE:
             return _image_build(spec, progress)
-        return _managed_build(spec, lambda text: progress(f"{spec.label}: {text}"))
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise Blocked(f"Cannot install {spec.label}. {disk_full()}") from error
-        raise Blocked(
-            f"Cannot install {spec.label} in {cache_dir()}: {error}. "
-            "Set PYTEST_VLLM_REPRO_CACHE to a folder that you can write to."
-        ) from error
+        return existing_build(spec, progress)
 
 
 def check_spec(spec: Spec) -> None:
     """Raises BadInput for a version that does not exist. Any other trouble blocks that build later."""
-    if spec.kind not in (Kind.AMBIENT, Kind.INTERPRETER, Kind.IMAGE) and not cache.entries_of(spec):
+    if spec.kind in _RESOLVERS and not entries_of(spec):
         with contextlib.suppress(Blocked, OSError):
-            resolve(spec)
+            _RESOLVERS[spec.kind](spec)
 
 
 def _image_build(spec: Spec, progress: Progress) -> Build:
@@ -51,51 +59,66 @@ def _image_build(spec: Spec, progress: Progress) -> Build:
 
 
 def _managed_build(spec: Spec, progress: Progress) -> Build:
-    known = cache.entries_of(spec)
-    if known and not moves(spec) and (build := _ready(known[0], spec, None, progress)):
+    if not spec.moves and (build := _last_installed(spec, progress)):
         return build
     try:
-        source = resolve(spec)
-    except Unreachable:
-        if not known or not (build := _ready(known[0], spec, None, progress)):
-            raise
-        note = f"{spec.label} could not be looked up, so the installed {build.version} was used."
+        source = _RESOLVERS[spec.kind](spec)
+    except Unreachable as error:
+        if (build := _last_installed(spec, progress)) is None:
+            raise Unreachable(f"Cannot look up {spec.label}. {error}") from None
         progress(f"cannot be looked up; using the installed {build.version}")
+        note = f"{spec.label} could not be looked up, so the installed {build.version} was used."
         return replace(build, notes=(*build.notes, note))
-    build = _ready(cache.entry_for(source.identity, spec), spec, source, progress)
-    assert build
+    entry = entry_for(source.identity, spec)
+    entry.hold()
+    if entry.read() is None:
+        with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
+            if entry.read() is None:
+                _install(entry, spec, source, progress)
+    if (build := _checked(entry, spec, progress)) is None:
+        raise Blocked(f"{entry.folder} was deleted while {spec.label} was being installed. Try again.")
     return build
 
 
-def _ready(entry: cache.Entry, spec: Spec, source: Source | None, progress: Progress) -> Build | None:
-    """The entry's build, after any steps that it lacks. None when it is gone and there is no source."""
-    request = cache.request_of(spec)
-    entry.hold()
-    manifest = entry.read()
-    if manifest and manifest.imports and request in manifest.answers:
-        return entry.build(spec, manifest)
-    with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
-        manifest = entry.read()
-        if manifest is None:
-            if source is None:
-                return None
-            manifest = _install(entry, spec, source, progress)
-        if request not in manifest.answers:
-            manifest = replace(manifest, answers=[*manifest.answers, request])
-            entry.write(manifest)
-        if not manifest.imports:
-            progress("checking that it imports")
-            check_import(entry.python, spec.label, engine_env(entry.venv, manifest.platform), managed=True)
-            manifest = replace(manifest, imports=True)
-            entry.write(manifest)
-    return entry.build(spec, manifest)
+def _last_installed(spec: Spec, progress: Progress) -> Build | None:
+    known = entries_of(spec)
+    return _checked(known[0], spec, progress) if known else None
 
 
-def _install(entry: cache.Entry, spec: Spec, source: Source, progress: Progress) -> cache.Manifest:
+def _install(entry: Entry, spec: Spec, source: Source, progress: Progress) -> None:
+    with contextlib.suppress(OSError), (entry.venv / ".lock").open() as uv_lock:
+        # The uv of an installer that was killed may still be writing here.
+        fcntl.flock(uv_lock, fcntl.LOCK_SH)
     shutil.rmtree(entry.folder, ignore_errors=True)
+    if free_bytes() < _SMALLEST_BUILD:
+        raise Blocked(f"Cannot install {spec.label}. {disk_full()}")
     entry.folder.mkdir(parents=True, exist_ok=True)
     try:
-        return make_environment(entry.venv, spec, source, progress)
+        manifest = make_environment(entry.venv, spec, source, progress)
+        borrow_bytecode(entry, manifest)
+        entry.write(manifest)
     except BaseException:
         shutil.rmtree(entry.folder, ignore_errors=True)
         raise
+
+
+def _checked(entry: Entry, spec: Spec, progress: Progress) -> Build | None:
+    """None when the entry was pruned before it could be held."""
+    entry.hold()
+    manifest = entry.read()
+    if manifest and not (manifest.imports and request_of(spec) in manifest.answers):
+        with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
+            manifest = _finish(entry, spec, entry.read() or manifest, progress)
+    return entry.build(spec, manifest) if manifest else None
+
+
+def _finish(entry: Entry, spec: Spec, manifest: Manifest, progress: Progress) -> Manifest:
+    if (request := request_of(spec)) not in manifest.answers:
+        manifest = replace(manifest, answers=[*manifest.answers, request])
+        entry.write(manifest)
+    if not manifest.imports:
+        progress("checking that it imports")
+        check_import(entry.python, spec.label, engine_env(entry.venv, manifest.platform), managed=True)
+        manifest = replace(manifest, imports=True)
+        entry.write(manifest)
+    return manifest

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -11,6 +11,7 @@ from packaging.version import Version
 from pytest_vllm_repro.builds.index import list_wheels
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
+from pytest_vllm_repro.builds.times import elapsed
 from pytest_vllm_repro.builds.versions import platform_of_package, release_of
 from pytest_vllm_repro.builds.web import Unreachable
 from pytest_vllm_repro.builds.wheel import Wheel, best_wheel
@@ -72,13 +73,11 @@ def package_source(spec: Spec) -> Source:
             "Name another release, or use a host that fits."
         )
     release = release_of(wheel.version)
-    dates, notes = [wheel.uploaded] if wheel.uploaded else [], []
-    if release and wheel.uploaded and (released := _released(spec, release, wheels)):
-        lag = datetime.fromisoformat(wheel.uploaded) - datetime.fromisoformat(released)
-        if lag > (timedelta() if spec.package == "vllm" else _LATE_REBUILD):
-            dates.insert(0, released)
-    if not dates:
-        notes.append("The index gives no upload times, so the dependencies are those of the day of install.")
+    dates = [wheel.uploaded] if wheel.uploaded else []
+    released = _released(spec, release, wheels) if release else None
+    allowed_lag = timedelta() if spec.package == "vllm" else _LATE_REBUILD
+    if released and dates and elapsed(released, dates[0]) > allowed_lag:
+        dates.insert(0, released)
     return Source(
         identity=f"{spec.package}=={wheel.version}",
         requirement=f"{spec.package}=={wheel.version}",
@@ -88,7 +87,6 @@ def package_source(spec: Spec) -> Source:
         platform=platform_of_package(spec.package, wheel.version),
         dates=tuple(dates),
         published=wheel.uploaded,
-        notes=tuple(notes),
     )
 
 

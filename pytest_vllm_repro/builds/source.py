@@ -15,12 +15,13 @@ class Source:
     version: Version | None = None  # what must be found after installing
     release: Version | None = None
     platform: Platform | None = None
-    # Dependencies are resolved as of the first of these at which they can be. Empty: as of now.
-    dates: tuple[str, ...] = ()
+    # Dependencies are resolved as of the first of these at which they can be. None, or none: today.
+    dates: tuple[str | None, ...] = ()
     published: str | None = None
     commit: str | None = None
     committed: str | None = None
     releases_before: tuple[Version, ...] = ()
     torch_variant: str | None = None  # a folder of PyTorch's index, where the pin on torch names none
     find_links: tuple[str, ...] = ()
+    refresh: bool = False  # the file behind its address may have changed since uv cached it
     notes: tuple[str, ...] = ()

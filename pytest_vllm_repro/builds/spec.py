@@ -77,6 +77,17 @@ class Spec:
             return platform_of_package(self.package, self.version)
         return None
 
+    @property
+    def moves(self) -> bool:
+        """Whether it may mean another build tomorrow."""
+        if self.kind is Kind.NIGHTLY:
+            return self.target in ("", datetime.now(UTC).date().isoformat())
+        if self.kind is Kind.GIT:
+            return not re.search(r"@[0-9a-f]{40}(#|$)", self.target)
+        if self.kind is Kind.PACKAGE:
+            return self.version is None
+        return self.kind not in (Kind.RELEASE, Kind.COMMIT)
+
     def __str__(self) -> str:
         return self.label
 
@@ -118,7 +129,9 @@ def parse_spec(text: str | None) -> Spec:
 
 
 def _malformed(text: str, why: str, fix: str = _FORMS) -> BadInput:
-    return BadInput(f"{without_credentials(text)!r} is not a vLLM build: {why}. {fix}")
+    # In a malformed URL, a password may hold a slash.
+    shown = re.sub(r"://[^/]*:.*?@", "://", without_credentials(text))
+    return BadInput(f"{shown!r} is not a vLLM build: {why}. {fix}")
 
 
 def _image(text: str) -> Spec:

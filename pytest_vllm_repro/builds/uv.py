@@ -2,15 +2,17 @@
 
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from uv import find_uv_bin
 
 from pytest_vllm_repro.builds import index
+from pytest_vllm_repro.builds.entry import disk_full, downloads
 from pytest_vllm_repro.builds.spec import learn_credentials, without_credentials
+from pytest_vllm_repro.builds.times import iso
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.paths import cache_dir
 
@@ -20,7 +22,9 @@ _IGNORED = re.compile(
     r"|OVERRIDE|CONSTRAINT|EXCLUDE|RESOLUTION|REQUIRE_HASHES|COMPILE_BYTECODE|VENV_SEED|PROJECT|WORKING_DIR)"
 )
 _STEP = re.compile(r"Resolved \d\d+ |Downloading \S+ \((\d{3,}\.\dMiB|[\d.]+GiB)\)|Building ")
-_CHATTER = re.compile(r"(Using|Resolved|Download(ing|ed)|Prepared|Building|Built|Updat(ing|ed)|warning:) ")
+_CHATTER = re.compile(
+    r"(Using|Resolved|Download(ing|ed)|Prepared|Building|Built|Updat(ing|ed)|warning:|hint:) "
+)
 _NO_NETWORK = re.compile(r"Failed to fetch|error sending request|dns error|[Nn]etwork (connectivity|was dis)")
 
 
@@ -33,13 +37,9 @@ def uv_cache_dir() -> Path:
     return Path(os.environ.get("UV_CACHE_DIR") or cache_dir() / "uv").absolute()
 
 
-def disk_full() -> str:
-    folder = cache_dir()
-    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
-    return (
-        f"The disk of {folder} is full ({free / 1e9:.1f} GB free; a build with a new torch takes up to 10 GB). "
-        "Run `vllm-repro builds prune`, or set PYTEST_VLLM_REPRO_CACHE to a folder on a larger disk."
-    )
+def as_of(date: str | None) -> list[str]:
+    """uv's option for what existed then, that very second included."""
+    return [f"--exclude-newer={iso(datetime.fromisoformat(date) + timedelta(seconds=1))}"] if date else []
 
 
 def run_uv(
@@ -49,19 +49,22 @@ def run_uv(
     requirements: Sequence[str] = (),
     progress: Callable[[str], None] = lambda text: None,
 ) -> None:
-    """`doing` completes "Cannot ...". Requirements go through a pipe, as `ps` would show their credentials."""
+    """`doing` completes "Cannot ...". Requirements are piped in, as `ps` would show credentials."""
     command = [find_uv_bin(), "--color=never", "--no-progress", *arguments]
     lines = []
-    with subprocess.Popen(
-        [*command, "-r", "-"] if requirements else command,
-        cwd="/",  # away from any project's uv settings
-        env=_environment(),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    ) as process:
+    with (
+        downloads().held(),
+        subprocess.Popen(
+            [*command, "-r", "-"] if "install" in arguments else command,
+            cwd="/",  # away from any project's uv settings
+            env=_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
         assert process.stdin
         assert process.stdout
         try:
@@ -81,6 +84,7 @@ def run_uv(
 def _environment() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _IGNORED.fullmatch(name)}
     env |= {"UV_CACHE_DIR": str(uv_cache_dir()), "UV_NO_WRAP": "1"}
+    env.setdefault("UV_LINK_MODE", "hardlink")  # sizes and pruning count links
     if not index.uv_default_index() and (mirror := index.pip_default_index()):
         learn_credentials(mirror)
         env[index.SETTING] = mirror
@@ -88,7 +92,8 @@ def _environment() -> dict[str, str]:
 
 
 def _failure(doing: str, lines: list[str], status: int) -> Blocked:
-    text = " ".join(line.lstrip("×╰├│─▶ ") for line in lines if line and not _CHATTER.match(line))  # noqa: RUF001
+    kept = " ".join(line for line in lines if line and not _CHATTER.match(line))
+    text = kept.removeprefix("error: ").replace(" cause: ", ": ")
     if re.search(r"No space left on device|[Qq]uota exceeded", text):
         return Blocked(f"Cannot {doing}. {disk_full()}")
     said = text if len(text) <= 900 else f"{text[:300]} [...] {text[-600:]}"

@@ -1,8 +1,11 @@
 """Fetches index pages, and fails fast where there is no network."""
 
+import contextlib
 import functools
+import netrc
 import os
 import ssl
+from email.utils import parsedate_to_datetime
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
@@ -10,6 +13,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 import httpx
 
 from pytest_vllm_repro.builds.spec import learn_credentials, without_credentials
+from pytest_vllm_repro.builds.times import iso
 from pytest_vllm_repro.support.errors import Blocked
 
 _TIMEOUT = httpx.Timeout(30, connect=4)
@@ -20,16 +24,16 @@ class Unreachable(Blocked):
     """An index or repository gave no answer, which says nothing about what it holds."""
 
 
-def fetch(url: str, setting: str, method: str = "GET") -> httpx.Response | None:
+def fetch(url: str, setting: str | None, *, headers_only: bool = False) -> httpx.Response | None:
     """None when the server says that there is no such page. `setting` is the variable that moves it."""
     learn_credentials(url)
     if url.startswith("file://"):
-        return _read_local(url)
+        return _read_local(url, headers_only)
     try:
         if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
             raise httpx.ConnectError("UV_OFFLINE is set")
-        reply = _request(method, url)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        reply = _request_twice(url, headers_only)
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         problem = str(error) or type(error).__name__
     else:
         if reply.status_code == httpx.codes.NOT_FOUND:
@@ -41,23 +45,26 @@ def fetch(url: str, setting: str, method: str = "GET") -> httpx.Response | None:
     raise Unreachable(without_credentials(f"Cannot read {url} ({problem}). {fix}"))
 
 
-def _request(method: str, url: str) -> httpx.Response:
+def _request(url: str, headers_only: bool) -> httpx.Response:
     with httpx.Client(
         timeout=_TIMEOUT, follow_redirects=True, headers={"Accept": _ACCEPT}, verify=_certificates()
     ) as client:
         if not urlsplit(url).username:
-            try:
+            with contextlib.suppress(OSError, netrc.NetrcParseError):
                 client.auth = httpx.NetRCAuth(os.environ.get("NETRC"))
-            except (OSError, SyntaxError):
-                pass
-        try:
-            reply = client.request(method, url)
-            if not reply.is_server_error:
-                return reply
-        except (httpx.ReadError, httpx.RemoteProtocolError):
-            pass
-        # One hiccup must not block a build.
-        return client.request(method, url)
+        # Not HEAD, which signed URLs refuse.
+        with client.stream("GET", url) as reply:
+            if not headers_only:
+                reply.read()
+            return reply
+
+
+def _request_twice(url: str, headers_only: bool) -> httpx.Response:
+    """One hiccup must not block a build."""
+    with contextlib.suppress(httpx.ReadError, httpx.RemoteProtocolError):
+        if not (reply := _request(url, headers_only)).is_server_error:
+            return reply
+    return _request(url, headers_only)
 
 
 @functools.cache
@@ -67,12 +74,18 @@ def _certificates() -> ssl.SSLContext:
     return context
 
 
-def _read_local(url: str) -> httpx.Response | None:
+def _read_local(url: str, headers_only: bool) -> httpx.Response | None:
     path = Path(unquote(urlsplit(url).path))
     page = path / "index.html" if path.is_dir() else path
     if not page.is_file():
         return None
-    return httpx.Response(200, content=page.read_bytes())
+    return httpx.Response(200, content=b"" if headers_only else page.read_bytes())
+
+
+def last_modified(reply: httpx.Response) -> str | None:
+    with contextlib.suppress(KeyError, ValueError):
+        return iso(parsedate_to_datetime(reply.headers["last-modified"]))
+    return None
 
 
 def address_of(reply: httpx.Response, asked: str) -> str:

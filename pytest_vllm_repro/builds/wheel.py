@@ -25,6 +25,7 @@ class Wheel:
     uploaded: str | None = None
     requires_python: str = ""
     yanked: bool = False
+    folder: str = field(default="", repr=False)  # of vLLM's wheel index, where it was listed
 
     @property
     def pythons(self) -> list[str]:

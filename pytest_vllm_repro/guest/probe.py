@@ -23,7 +23,9 @@ REQUIRED = ("vllm", "vllm.entrypoints.cli.main", "vllm.entrypoints.cli.serve")
 WARMED = (
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.run_batch",
+    "vllm.v1.executor.multiproc_executor",
     "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
     "ray.scripts.scripts",
 )
@@ -89,7 +91,7 @@ def _content(folder: Path, owner: importlib.metadata.Distribution | None) -> tup
     return total.hexdigest(), modified
 
 
-def try_imports(warm: bool) -> dict[str, Any]:
+def try_imports() -> dict[str, Any]:
     try:
         for name in REQUIRED:
             if name != REQUIRED[-1] or importlib.util.find_spec(name):
@@ -98,9 +100,6 @@ def try_imports(warm: bool) -> dict[str, Any]:
         traceback.print_exc()
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
         return {"error": f"{type(error).__name__}: {error}", "file": frames[-1].filename}
-    for name in WARMED if warm else ():
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
     return {"error": None}
 
 
@@ -108,8 +107,11 @@ def main() -> None:
     action, output = sys.argv[1:]
     # This file's neighbours must not shadow the build's modules.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
-    answer = describe() if action == "describe" else try_imports(warm=action == "warm")
+    answer = describe() if action == "describe" else try_imports()
     Path(output).write_text(json.dumps(answer))
+    for name in WARMED if action == "warm" and not answer["error"] else ():
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
     sys.stderr.flush()
     os._exit(0)  # unloading torch takes seconds
 
