@@ -28,7 +28,7 @@ def annotations(records: Sequence[Record], locations: Mapping[str, Location] | N
     lines = [_annotation(record, (locations or {}).get(record["test"])) for record in shown]
     if rest := records[len(shown) :]:
         titles = "\n".join(f"{record['test']}: {_title(record)}" for record in rest)
-        lines.append(_error({"title": count(len(rest), "more failure")}, titles))
+        lines.append(error_command({"title": count(len(rest), "more failure")}, titles))
     return lines
 
 
@@ -37,7 +37,7 @@ def _annotation(record: Record, location: Location | None) -> str:
     if record["verdict"] == "clean" and not why:
         why = "The bug was expected on this build, and the test ran clean."
     message = "\n".join(filter(None, (record["test"], why)))
-    return _error({**_place(location), "title": _title(record)}, message)
+    return error_command({**_place(location), "title": _title(record)}, message)
 
 
 def _title(record: Record) -> str:
@@ -56,7 +56,7 @@ def _place(location: Location | None) -> dict[str, str]:
     return {"file": str(file.resolve().relative_to(workspace)), "line": str(line)}
 
 
-def _error(properties: Mapping[str, str], message: str) -> str:
+def error_command(properties: Mapping[str, str], message: str) -> str:
     listed = ",".join(
         f"{name}={_escape(value).replace(':', '%3A').replace(',', '%2C')}"
         for name, value in properties.items()

@@ -32,6 +32,7 @@ class Workaround:
 @dataclass
 class History:
     row: Row
+    tried: bool
     spans: list[Span]
     """More than one if the bug came back."""
     workarounds: list[Workaround]
@@ -56,7 +57,8 @@ def history(matrix: Matrix, board: Board, row: Row) -> History:
         for test in matrix.rows[row]
         if test.role == "workaround" and bad
     ]
-    return History(row, spans, workarounds)
+    tried = any(cell.verdict in FAIR for cell in board.cells[row].values())
+    return History(row, tried, spans, workarounds)
 
 
 def _workaround(found: Workaround, outcomes: dict[Column, Outcome], bad: list[Column]) -> Workaround:
@@ -82,6 +84,7 @@ class Standing:
     clean: int
     unproven: int
     """How many of the clean tests are triggers that never reproduced on an earlier build here."""
+    doubtful: int
     obstacles: list[Gap]
     """Tests that apply and are not known to be clean."""
     untested: list[Gap]
@@ -126,7 +129,7 @@ def choose_build(matrix: Matrix, board: Board) -> Choice:
 
 
 def _standing(matrix: Matrix, board: Board, column: Column, applying: set[Test]) -> Standing:
-    standing = Standing(column, 0, 0, [], [])
+    standing = Standing(column, clean=0, unproven=0, doubtful=0, obstacles=[], untested=[])
     for tests in matrix.rows.values():
         for test in tests:
             outcome = board.outcomes.get(test, {}).get(column)
@@ -135,6 +138,7 @@ def _standing(matrix: Matrix, board: Board, column: Column, applying: set[Test])
             elif outcome and outcome.result.verdict == "clean" and not outcome.stale:
                 standing.clean += 1
                 standing.unproven += outcome.state is State.UNPROVEN
+                standing.doubtful += outcome.doubtful
             else:
                 standing.obstacles.append(Gap(test, outcome))
     standing.obstacles.sort(key=lambda gap: not (gap.outcome and gap.outcome.result.verdict in FAIR))

@@ -123,9 +123,7 @@ def _board(
     results_of: dict[Test, list[Result]] = defaultdict(list)
     for result in sorted(results, key=lambda result: column_of[result.build].order):
         results_of[result.test].append(result)
-    outcomes = {
-        test: _outcomes(found, column_of, pool.digests[test.name]) for test, found in results_of.items()
-    }
+    outcomes = {test: _outcomes(test, found, column_of, pool) for test, found in results_of.items()}
     cells = {
         row: _cells(outcomes.get(test, {}) for test in tests if test.role in ("trigger", "plain"))
         for row, tests in rows.items()
@@ -136,15 +134,17 @@ def _board(
 
 
 def _outcomes(
-    results: Sequence[Result], column_of: dict[Build, Column], digest: str
+    test: Test, results: Sequence[Result], column_of: dict[Build, Column], pool: Pool
 ) -> dict[Column, Outcome]:
     """The outcomes of one test, whose `results` are oldest first."""
+    digest, bug = pool.digests[test.name], pool.bugs.get(test.case or "")
+    # A bug that is known to be flaky starts with one miss, so that a lucky hit does not pass for certainty.
+    proof: dict[str, _Proof] = defaultdict(lambda: _Proof(trials=1 if bug and bug["flaky"] else 0))
     outcomes: dict[Column, Outcome] = {}
-    proof: dict[str, _Proof] = defaultdict(_Proof)
     for result in results:
         column = column_of[result.build]
         outcome = Outcome(result, _STATE_OF[result.verdict], result.digest != digest)
-        if result.test.role == "trigger":
+        if test.role == "trigger":
             # A hit proves only the version of the trigger that made it.
             proof[result.digest].judge(outcome, column)
         rival = outcomes.get(column)

@@ -69,6 +69,7 @@ def _standing(standing: Standing | None) -> Json | None:
         "build": standing.column.label,
         "clean": standing.clean,
         "unproven": standing.unproven,
+        "doubtful": standing.doubtful,
         "obstacles": list(map(_gap, standing.obstacles)),
         "untested": list(map(_gap, standing.untested)),
     }

@@ -12,10 +12,11 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "|": "&#124;", "@": "@&#828
 _MARKUP = re.compile(
     r"[&<>|\\`*~\[\]$#]"
     r"|(?<![^\W_])_|_(?![^\W_])"  # inside a word, an underscore is only that
-    r"|@(?=\w)|:(?=//|[\w+-]+:)|(?<=www)\."  # mentions, bare links and emoji
-    r"|^[-+=]|(?<=\d)[.)](?= |$)",  # list items
+    r"|@(?=\w)|(?<!:):(?=//|[\w+-]+:)|(?<=www)\."  # mentions, bare links and emoji
+    r"|^[-+=]",  # list items and rules
     re.IGNORECASE,
 )
+_NUMBERED = re.compile(r"^(\d+)(?=[.)](?: |$))")
 
 
 def render_markdown(report: Report) -> str:
@@ -36,7 +37,8 @@ def render_markdown(report: Report) -> str:
 
 
 def escape(text: str) -> str:
-    return _MARKUP.sub(lambda found: _ENTITIES.get(found[0], "\\" + found[0]), one_line(text))
+    escaped = _MARKUP.sub(lambda found: _ENTITIES.get(found[0], "\\" + found[0]), one_line(text))
+    return _NUMBERED.sub(r"\1\\", escaped)
 
 
 def _section(section: Section) -> Iterator[str]:
@@ -51,7 +53,9 @@ def _section(section: Section) -> Iterator[str]:
     yield ""
     for row, history in section.histories.items():
         yield f"- {escape(row.id)}: {escape(wording.spans_text(history))}"
-        yield from (f"  - {escape(wording.workaround_text(found))}" for found in history.workarounds)
+        yield from (
+            f"  - Workaround {escape(wording.workaround_text(found))}" for found in history.workarounds
+        )
     if section.histories:
         # Without something between them, this list and the legend would be one.
         yield from ("", "---", "")

@@ -13,7 +13,7 @@ from pytest_vllm_repro.results.matrix import Matrix, Outcome, Row, State
 from pytest_vllm_repro.results.pooling import STRENGTH, Devices
 from pytest_vllm_repro.results.render import wording
 from pytest_vllm_repro.results.report import Report, Section
-from pytest_vllm_repro.results.text import one_line, printable, shorten
+from pytest_vllm_repro.results.text import count, one_line, printable, shorten
 
 _LOG_BUDGET = 8 * 1024 * 1024
 _MOST_LOGS = 4000
@@ -104,9 +104,12 @@ class _Packer:
 
     def _row(self, section: Section, row: Row) -> Json:
         board, history = section.board, section.histories.get(row)
+        workarounds = history.workarounds if history else []
+        held = sum(bool(found.held) and not found.broke for found in workarounds)
         return {
+            "held": f"{count(held, 'workaround')} held" if held else "",
             "history": wording.spans_text(history) if history else "",
-            "workarounds": list(map(wording.workaround_text, history.workarounds)) if history else [],
+            "workarounds": list(map(wording.workaround_text, workarounds)),
             "cells": {
                 column.order: (
                     _STATES[cell.state],

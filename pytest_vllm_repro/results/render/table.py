@@ -97,7 +97,7 @@ def _paint(text: str, cell: Cell | None) -> str:
 def _answers(section: Section) -> Iterator[str]:
     for row, history in section.histories.items():
         yield f"{one_line(row.id)}: {wording.spans_text(history)}"
-        yield from (f"  {wording.workaround_text(workaround)}" for workaround in history.workarounds)
+        yield from (f"  Workaround {wording.workaround_text(found)}" for found in history.workarounds)
     if section.histories:
         yield ""
     yield wording.choice_text(section.choice)

@@ -84,6 +84,8 @@ def why(outcome: Outcome) -> str:
 
 
 def spans_text(history: History) -> str:
+    if not history.tried:
+        return "no fair trial here"
     return "; back again: ".join(map(_span_text, history.spans)) or "never reproduced here"
 
 
@@ -104,7 +106,7 @@ def workaround_text(workaround: Workaround) -> str:
     ]
     result = "; ".join(results) or "not tried on a bad build"
     advice = one_line(workaround.advice or workaround.test.name)
-    return f"Workaround {result}" + f" ({STALE})" * workaround.stale + f": {advice}"
+    return result + f" ({STALE})" * workaround.stale + f": {advice}"
 
 
 def _labels(columns: Sequence[Column]) -> str:
@@ -132,7 +134,8 @@ def choice_text(choice: Choice) -> str:
 
 def clean_text(standing: Standing) -> str:
     unproven = f", {standing.unproven} of them unproven here" if standing.unproven else ""
-    return f"{count(standing.clean, 'test')} clean{unproven}"
+    doubtful = f", {standing.doubtful} flaky with too few trials" if standing.doubtful else ""
+    return f"{count(standing.clean, 'test')} clean{unproven}{doubtful}"
 
 
 def choice_listings(choice: Choice) -> list[Listing]:

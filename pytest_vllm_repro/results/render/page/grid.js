@@ -47,8 +47,8 @@ function groupHeading({ row, board }, byCase) {
 
 function drawRow(line, byCase, dense) {
   const name = byCase ? line.board.label : line.row.id;
-  const history = line.row.kind === "plain" ? "plain test" : line.history;
-  const title = [name, line.row.title, history, ...line.workarounds].filter(Boolean).join("\n");
+  const history = line.row.kind === "plain" ? "plain test" : [line.history, line.held].filter(Boolean).join("; ");
+  const title = [name, line.row.title, history].filter(Boolean).join("\n");
   const heading = element("th", { scope: "row", title }, element("b", {}, name), !dense && element("small", {}, history));
   const row = element("tr", { line }, heading);
   for (const column of shown.columns) row.append(blankCell(cellAt(line, column), dense).cloneNode(true));
@@ -63,7 +63,7 @@ function blankCell(cell, dense) {
   const key = `${state.name} ${tally} ${stale} ${doubtful} ${dense}`;
   if (!blankCells.has(key)) {
     const marks = (doubtful ? "?" : "") + (stale ? "*" : "");
-    const text = dense ? state.sign + marks : `${state.sign} ${state.name}${marks}${tally && "\n"}${tally}`;
+    const text = dense ? state.sign + marks : `${state.name}${marks}\n${state.sign} ${tally}`.trim();
     blankCells.set(key, element("td", { className: state.className + (stale ? " stale" : ""), ariaLabel: describe(cell) }, text));
   }
   return blankCells.get(key);

@@ -1,0 +1,80 @@
+"""The action's steps that merge and render results. The inputs are environment variables."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+from measure import fail
+
+from pytest_vllm_repro.results.columns import timestamp
+from pytest_vllm_repro.results.store import RESULTS_FILE
+
+HOME = Path(os.environ["RUNNER_TEMP"], "vllm-repro")
+HISTORY, SITE = HOME / "history", HOME / "site"
+# GitHub drops a summary of more than 1 MiB.
+LONGEST_SUMMARY = 1_000_000
+
+
+def histories() -> Iterator[dict[str, Any]]:
+    repository = f"{os.environ['GITHUB_API_URL']}/repos/{os.environ['GITHUB_REPOSITORY']}"
+    url: str | None = f"{repository}/actions/artifacts?name=vllm-history&per_page=100"
+    while url:
+        reply = httpx.get(url, headers={"Authorization": f"Bearer {os.environ['TOKEN']}"}, timeout=60)
+        yield from reply.raise_for_status().json()["artifacts"]
+        url = reply.links.get("next", {}).get("url")
+
+
+def is_ours(artifact: dict[str, Any]) -> bool:
+    """A pull request from a fork can upload an artifact of any name, from a branch of any name."""
+    run = artifact["workflow_run"]
+    same_branch = run["head_branch"] == os.environ["GITHUB_REF_NAME"]
+    return same_branch and run["head_repository_id"] == run["repository_id"] and not artifact["expired"]
+
+
+def find() -> None:
+    try:
+        newest = max(filter(is_ours, histories()), key=lambda artifact: artifact["created_at"], default=None)
+    except httpx.HTTPError as error:
+        # Going on would replace the history with this one run.
+        fail(f"Cannot look for the earlier results: {error}\nThe job needs the permission `actions: read`.")
+    print("Found earlier results." if newest else "This branch has no earlier results.")
+    with open(os.environ["GITHUB_OUTPUT"], "a") as output:
+        print(f"run={int(newest['workflow_run']['id']) if newest else ''}", file=output)
+
+
+def drop_old_evidence() -> None:
+    days = os.environ["EVIDENCE_DAYS"]
+    if not days.isdecimal():
+        fail(f"The input `evidence-days` must be a whole number, not {days!r}.")
+    for results in HISTORY.glob(f"*/{RESULTS_FILE}"):
+        started = timestamp(results.parent.name.partition("-")[0])
+        if started and started < time.time() - int(days) * 86400:
+            for evidence in filter(Path.is_dir, results.parent.iterdir()):
+                shutil.rmtree(evidence)
+
+
+def matrix(output: Path) -> None:
+    command = [Path(sys.executable).with_name("vllm-repro"), "matrix", HISTORY, "--hide-paths", "-o", output]
+    if subprocess.run([*command, f"--title={os.environ['TITLE']}"]).returncode:
+        fail("The results could not be merged; the cause is above.")
+
+
+def render() -> None:
+    for output in (SITE / "index.html", SITE / "matrix.json", SITE / "matrix.csv", HOME / "summary.md"):
+        matrix(output)
+    drop_old_evidence()
+    text = (HOME / "summary.md").read_bytes()
+    if len(text) > LONGEST_SUMMARY:
+        text = text[:LONGEST_SUMMARY].rpartition(b"\n")[0] + b"\n\nThe rest is on the page.\n"
+    with open(os.environ["GITHUB_STEP_SUMMARY"], "ab") as summary:
+        summary.write(text)
+
+
+if __name__ == "__main__":
+    {"find": find, "render": render}[sys.argv[1]]()
