@@ -54,7 +54,7 @@ def _parse_leniently(line: str) -> Record:
     problem = None
     while True:
         try:
-            return msgspec.convert(data, Record)
+            return msgspec.convert(data, Record, strict=False)
         except (msgspec.ValidationError, UnicodeError) as error:
             # A required field that is dropped comes back as missing, and then its record is dropped too.
             problem = problem or str(error)
@@ -74,7 +74,7 @@ def _drop_culprit(data: dict[str, Any], complaint: str) -> bool:
 
 
 def _check_format(found: object) -> None:
-    if isinstance(found, int) and found > FORMAT:
+    if isinstance(found, int | float) and found > FORMAT:
         raise NewerFormat(
             f"format {found} is newer than this pytest-vllm-repro reads (format {FORMAT}). "
             "Upgrade pytest-vllm-repro."

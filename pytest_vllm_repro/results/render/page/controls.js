@@ -1,7 +1,6 @@
 // Filters, the legend, keys, and the first drawing.
 
 const FIELDS = ["q", "hardware", "kind", "from", "to", "group", "theme"];
-let drawnFilters;
 
 function draw() {
   for (const name of FIELDS) {
@@ -11,10 +10,8 @@ function draw() {
   }
   document.documentElement.dataset.theme = view.theme;
   for (const button of byId("legend").querySelectorAll("button")) button.ariaPressed = view.only.split(",").includes(button.value);
-  const filters = JSON.stringify(FILTERS.map((name) => view[name]));
   byId("reset").hidden = FILTERS.every((name) => !view[name]);
-  if (filters !== drawnFilters) drawGrid();
-  drawnFilters = filters;
+  drawGrid();
   drawDetail();
 }
 

@@ -2,23 +2,26 @@
 
 const MOST_WORDY_COLUMNS = 12;
 const grid = byId("grid");
-let shown = { rows: [], columns: [] };
+let shown = {};
 
 function drawGrid() {
   const { lines, columns } = visible();
   const dense = columns.length > MOST_WORDY_COLUMNS;
   const byCase = view.group === "case";
+  const same = (now, before) => now.length === before?.length && now.every((item, index) => item === before[index]);
+  if (byCase === shown.byCase && same(lines, shown.lines) && same(columns, shown.columns)) return;
+
   const groups = new Map((byCase ? data.rows : data.boards).map((key) => [key, []]));
   for (const line of lines) groups.get(byCase ? line.row : line.board).push(line);
 
-  shown = { rows: [], columns };
+  shown = { rows: [], lines, columns, byCase };
   const bodies = [...groups.values()].filter((group) => group.length).map((group) => {
     const rows = group.map((line) => drawRow(line, byCase, dense));
     shown.rows.push(...rows);
     return element("tbody", {}, groupHeading(group[0], byCase), ...rows);
   });
   grid.className = dense ? "dense" : "";
-  grid.style.setProperty("--columns", lines.length ? columns.length : 0);
+  grid.style.setProperty("--columns", lines.length ? columns.length : 1);
   grid.replaceChildren(...(lines.length ? [drawHead(byCase), ...bodies] : [element("caption", {}, "Nothing matches these filters.")]));
   byId("shown").textContent = `${lines.length} of ${LINES.length} rows, ${columns.length} of ${COLUMNS.length} builds`;
   if (lines.length) {
