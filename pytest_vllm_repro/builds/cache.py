@@ -5,7 +5,7 @@ import os
 import platform as host
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Literal
 
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.entry import Entry, Manifest, downloads, entries
+from pytest_vllm_repro.builds.sizes import Meter
 from pytest_vllm_repro.builds.spec import Kind, Spec, without_credentials
 from pytest_vllm_repro.builds.times import iso
 from pytest_vllm_repro.support.paths import cache_dir
@@ -57,20 +58,19 @@ def is_installed(spec: Spec) -> bool:
     return any((manifest := entry.read()) and manifest.imports for entry in entries_of(spec))
 
 
-def installed_builds() -> list[InstalledBuild]:
-    """The least recently used first. Measuring takes about a second a build."""
-    files = {entry: dict(_files(entry.folder)) for entry in entries()}
-    users = Counter(inode for sizes in files.values() for inode in sizes)
+def installed_builds(meter: Meter | None = None) -> list[InstalledBuild]:
+    """The least recently used first. Measuring takes a fraction of a second for each."""
+    meter = meter or Meter()
+    files = {entry: meter.inodes(entry.folder) for entry in entries()}
+    users = Counter(inode for inodes in files.values() for inode in inodes)
     builds = []
     for entry in sorted(files, key=lambda entry: _modified(entry.folder)):
         manifest, busy = entry.read(), in_use(entry)
         state: State = "installing" if busy else "incomplete"
         if manifest:
             state = "ready" if manifest.imports else "does not import"
-        own = sum(size for inode, size in files[entry].items() if users[inode] == 1)
-        builds.append(
-            InstalledBuild(entry, manifest, state, busy, last_used(entry), sum(files[entry].values()), own)
-        )
+        size, own = meter.size(files[entry]), meter.size(each for each in files[entry] if users[each] == 1)
+        builds.append(InstalledBuild(entry, manifest, state, busy, last_used(entry), size, own))
     return builds
 
 
@@ -79,18 +79,19 @@ def disk_used(specs: Iterable[Spec]) -> int:
     return freed_by({entry for spec in specs for entry in entries_of(spec)})
 
 
-def freed_by(going: Collection[Entry]) -> int:
-    sizes = {inode: size for entry in going for inode, size in _files(entry.folder)}
-    for entry in entries() if sizes else ():
+def freed_by(going: Collection[Entry], meter: Meter | None = None) -> int:
+    meter = meter or Meter()
+    freed = {inode for entry in going for inode in meter.inodes(entry.folder)}
+    for entry in entries() if freed else ():
         if entry not in going:
-            for inode, _ in _files(entry.folder):
-                sizes.pop(inode, None)
-    return sum(sizes.values())
+            freed -= meter.inodes(entry.folder)
+    return meter.size(freed)
 
 
-def cache_size() -> int:
+def cache_size(meter: Meter | None = None) -> int:
     """Bytes on disk, with each shared file counted once."""
-    return sum(dict(_files(cache_dir())).values())
+    meter = meter or Meter()
+    return meter.size(meter.inodes(cache_dir()))
 
 
 def last_used(entry: Entry) -> str:
@@ -134,24 +135,19 @@ def remove(entry: Entry) -> bool:
 def sweep_downloads() -> None:
     """Drops the unpacked wheels that no environment links to. A uv cache of the user's own is left alone."""
     with downloads().unused() as unused:
-        for unpacked in downloads().folder.glob("*") if unused else ():
+        if not unused:
+            return
+        for unpacked in downloads().folder.glob("*"):
             links = [file.stat().st_nlink for file in unpacked.glob("*.dist-info/METADATA")]
             if max(links, default=1) == 1:
                 # Renamed first: uv would install what an interruption left of it.
                 shutil.rmtree(unpacked.rename(unpacked.with_suffix(".removed")), ignore_errors=True)
+        if not entries():
+            # What is left is index pages, and the clones and wheels of builds from source.
+            shutil.rmtree(downloads().folder.parent, ignore_errors=True)
 
 
 def _modified(path: Path) -> float:
     with contextlib.suppress(OSError):
         return path.stat().st_mtime
     return 0
-
-
-def _files(folder: str | Path) -> Iterator[tuple[int, int]]:
-    """The inode and the bytes on disk of everything below."""
-    with contextlib.suppress(OSError), os.scandir(folder) as listing:  # it may be changing
-        for item in listing:
-            status = item.stat(follow_symlinks=False)
-            yield status.st_ino, status.st_blocks * 512
-            if item.is_dir(follow_symlinks=False):
-                yield from _files(item.path)

@@ -65,7 +65,8 @@ def _managed_build(spec: Spec, progress: Progress) -> Build:
         source = _RESOLVERS[spec.kind](spec)
     except Unreachable as error:
         if (build := _last_installed(spec, progress)) is None:
-            raise Unreachable(f"Cannot look up {spec.label}. {error}") from None
+            wanted = f"{spec.label} ({spec.variant})" if spec.variant else spec.label
+            raise Unreachable(f"{wanted} is not installed and cannot be looked up. {error}") from None
         progress(f"cannot be looked up; using the installed {build.version}")
         note = f"{spec.label} could not be looked up, so the installed {build.version} was used."
         return replace(build, notes=(*build.notes, note))

@@ -4,6 +4,7 @@ import json
 import os
 import platform as host
 import re
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -22,16 +23,27 @@ from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.paths import GUEST_DIR
 
 _TIMEOUT = 900
+# vLLM only warns of this, and its engines then die of a missing operator. A GPU's libraries may be absent
+# from the host that installs a build for another.
+_KERNELS_UNLOADED = re.compile(
+    r"Failed to import from vllm\._C\w*\b.*?\bImportError\(.(?:\S*/)?(?!lib(?:cu|nv|amd|hip|roc))"
+    r"([\w.+-]+: (?:version \S+ not found|undefined symbol: \w+|cannot open shared object file))"
+)
 _FIXES = (
     (r"FFmpeg|libtorchcodec|libav(util|codec)", "Install FFmpeg's libraries (apt install ffmpeg)"),
     (r"libcuda\.so", "Run it on a host with an NVIDIA driver"),
     (r"libnuma\.so", "Install libnuma (apt install libnuma1)"),
     (r"lib(GL|xcb|glib-2\.0)\.so", "Install OpenCV's system libraries (apt install libgl1 libglib2.0-0)"),
-    (r"GLIBC(XX)?_[\d.]+' not found", "Run it on a newer Linux"),
+    (r"(GLIBCXX|CXXABI)_\S+ not found", "Put a newer libstdc++ on LD_LIBRARY_PATH"),
+    (r"GLIBC_\S+ not found", "Run it on a newer Linux"),
     (r"SIGILL", "Run it on a CPU that has the instructions it was compiled for"),
     (r"SIGKILL|MemoryError", "Free some memory and try again"),
     (r"cannot open shared object file", "Install the system package that has this library"),
 )
+
+
+class _NoAnswer(Exception):
+    """Says why."""
 
 
 @dataclass(frozen=True)
@@ -94,37 +106,38 @@ def engine_env(prefix: Path, platform: Platform) -> dict[str, str]:
 
 
 def describe(python: Path, *, managed: bool) -> Description:
-    answer, failure = _run(python, "describe", {}, managed)
-    if answer is None:
-        raise Blocked(f"{python} does not work as Python 3.9 or later: {failure}. Name another interpreter.")
-    return Description(**answer)
+    try:
+        return Description(**_run(python, "describe", {}, managed)[0])
+    except _NoAnswer as error:
+        raise Blocked(f"{python} does not work as Python 3.9 or later: {error}. Name another.") from None
 
 
 def check_import(python: Path, label: str, env: Mapping[str, str], *, managed: bool) -> None:
     """Raises Blocked. In a managed build this also writes the bytecode that halves every later start."""
-    answer, failure = _run(python, "warm" if managed else "import", env, managed)
-    if answer is not None:
-        if answer["error"] is None:
+    try:
+        answer, output = _run(python, "warm" if managed else "import", env, managed)
+    except _NoAnswer as error:
+        failure = details = str(error)
+    else:
+        if details := answer["error"]:
+            where = answer["file"].rpartition("site-packages/")[2]
+            failure = f"{details.strip().splitlines()[0][:300].rstrip('.: ')} (in {where})"
+        elif unloaded := _KERNELS_UNLOADED.search(output):
+            failure = details = f"its kernels do not load: {unloaded[1]}"
+        else:
             return
-        where = answer["file"].rpartition("site-packages/")[2]
-        failure = f"{answer['error'].strip().splitlines()[0][:300].rstrip('.: ')} (in {where})"
-    details = answer["error"] if answer else failure
-    otherwise = "Name another build" if managed else "Repair that environment"
-    fix = next(
-        (f"{fix}, or name another build" for sign, fix in _FIXES if re.search(sign, details)), otherwise
-    )
+    fixes = (f"{fix}, or name another build" for sign, fix in _FIXES if re.search(sign, details))
+    fix = next(fixes, "Name another build" if managed else "Repair that environment")
     raise Blocked(
         without_credentials(
             f"{label} does not import: {failure}. {fix}. "
-            f"For the traceback: {python} -c 'import vllm.entrypoints.cli.serve'"
+            f"To see it: {shlex.quote(str(python))} -c 'import vllm.entrypoints.cli.serve'"
         )
     )
 
 
-def _run(
-    python: Path, action: str, needs: Mapping[str, str], managed: bool
-) -> tuple[dict[str, Any] | None, str]:
-    """The probe's answer, or why there is none."""
+def _run(python: Path, action: str, needs: Mapping[str, str], managed: bool) -> tuple[dict[str, Any], str]:
+    """The probe's answer, and what it printed."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
     if managed:
         for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "PYTHONPATH", "PYTHONHOME"):
@@ -147,12 +160,12 @@ def _run(
                 timeout=_TIMEOUT,
             )
         except subprocess.TimeoutExpired:
-            return None, f"it was still running after {_TIMEOUT} s"
+            raise _NoAnswer(f"it was still running after {_TIMEOUT} s") from None
         except OSError as error:
-            return None, str(error.strerror)
+            raise _NoAnswer(error.strerror) from None
         if output.exists() and output.stat().st_size:
-            return json.loads(output.read_text()), ""
+            return json.loads(output.read_text()), done.stdout + done.stderr
     if done.returncode < 0:
-        return None, f"Python was killed by {signal.Signals(-done.returncode).name}"
+        raise _NoAnswer(f"Python was killed by {signal.Signals(-done.returncode).name}")
     lines = done.stderr.strip().splitlines()
-    return None, lines[-1][:300] if lines else f"it exited with status {done.returncode} and no answer"
+    raise _NoAnswer(lines[-1][:300] if lines else f"it exited with status {done.returncode} and no answer")

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pytest_vllm_repro.builds import cache
 from pytest_vllm_repro.builds.cache import InstalledBuild
 from pytest_vllm_repro.builds.entry import entries
+from pytest_vllm_repro.builds.sizes import Meter
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.support.errors import BadInput
 
@@ -20,7 +21,8 @@ class Pruned:
 
 def prune(names: Sequence[str], unused_days: float, *, dry_run: bool) -> Pruned:
     """Removes the named builds; with no names, those that are broken or have not been used for so long."""
-    installed = cache.installed_builds()
+    meter = Meter()
+    installed = cache.installed_builds(meter)
     if names:
         named = {build.entry for name in names for build in _named(name, installed)}
         chosen = [build for build in installed if build.entry in named]
@@ -28,9 +30,9 @@ def prune(names: Sequence[str], unused_days: float, *, dry_run: bool) -> Pruned:
         chosen = [each for each in installed if each.state != "ready" or _days(each.last_used) >= unused_days]
     if dry_run:
         removed = [build for build in chosen if not build.in_use]
-        freed = cache.freed_by({build.entry for build in removed})
+        freed = cache.freed_by({build.entry for build in removed}, meter)
     else:
-        before = cache.cache_size()
+        before = cache.cache_size(meter)
         removed = [build for build in chosen if cache.remove(build.entry)]
         for extras in [] if names else entries("extras"):
             if _days(cache.last_used(extras)) >= unused_days:

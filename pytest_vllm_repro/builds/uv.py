@@ -84,7 +84,7 @@ def run_uv(
 def _environment() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not _IGNORED.fullmatch(name)}
     env |= {"UV_CACHE_DIR": str(uv_cache_dir()), "UV_NO_WRAP": "1"}
-    env.setdefault("UV_LINK_MODE", "hardlink")  # sizes and pruning count links
+    env["UV_LINK_MODE"] = "hardlink"  # sizes and pruning count links; uv copies where it must
     if not index.uv_default_index() and (mirror := index.pip_default_index()):
         learn_credentials(mirror)
         env[index.SETTING] = mirror

@@ -54,7 +54,7 @@ def test_a_wheel_behind_a_password_may_change_and_leaves_no_password(upstream, m
         assert run_in(build, "import vllm.patch") == text
 
     assert "wheel-password" not in f"{build} {build.to_json()} {build.requirements()}"
-    assert subprocess.run(["grep", "-rq", "wheel-password", tmp_path / "cache" / "builds"]).returncode == 1
+    assert subprocess.run(["grep", "-rq", "wheel-password", tmp_path / "cache"]).returncode == 1
     with pytest.raises(BadInput, match="HTTP 404"):
         check_spec(parse_spec(f"{private}/elsewhere/{name}"))
 
