@@ -29,7 +29,7 @@ def _list_by_default(context: typer.Context, as_json: Json = False) -> None:
 @builds.command()
 def install(
     context: typer.Context,
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="As for --vllm.")],
+    specs: Annotated[list[str], typer.Argument(metavar="SPEC", help="As for --vllm.")],
     as_json: Json = False,
 ) -> None:
     """Install builds now, so that tests need no network later. Exits 1 if any is blocked."""
@@ -81,9 +81,7 @@ def list_builds(context: typer.Context, as_json: Json = False) -> None:
 @builds.command()
 def prune(
     context: typer.Context,
-    specs: Annotated[
-        list[str] | None, typer.Argument(metavar="[SPEC]...", help="Specs or build ids.")
-    ] = None,
+    specs: Annotated[list[str] | None, typer.Argument(metavar="SPEC", help="Specs or build ids.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove every build.")] = False,
     unused_days: Annotated[
         float | None,
