@@ -29,9 +29,10 @@ class Journal:
         self.scratch = scratch
         self.cleanup = cleanup
         self.place = [procfs.boot(), procfs.pid_namespace()]  # where the pids mean something
+        self.shm_device = procfs.shm_device()
         self.processes: dict[int, int] = {}  # pid -> start time
         self.shm_before = set(procfs.shm_entries())
-        self.shm: set[int] = set()
+        self.shm: dict[int, str] = {}  # inode -> name
 
     @classmethod
     def load(cls, path: str, *, trusted: bool) -> Journal | None:
@@ -45,25 +46,28 @@ class Journal:
             journal = cls(path, data["token"], data["scratch"], data["cleanup"])
             if data["place"] == journal.place:
                 journal.processes = {int(pid): int(start) for pid, start in data["processes"]}
-                journal.shm_before, journal.shm = set(data["shm_before"]), set(data["shm"])
+            if (data["place"][0], data.get("shm_device")) == (procfs.boot(), journal.shm_device):
+                journal.shm_before, journal.shm = set(data["shm_before"]), dict(data["shm"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
         return journal
 
     def save(self) -> None:
-        sets = {"shm": sorted(self.shm), "shm_before": sorted(self.shm_before)}
+        sets = {"shm": list(self.shm.items()), "shm_before": sorted(self.shm_before)}
         write_json(self.path, {**vars(self), **sets, "processes": list(self.processes.items())})
 
     def survivors(self) -> dict[int, int]:
         return {pid: start for pid, start in self.processes.items() if procfs.is_running(pid, start)}
 
     def claim_shm(self) -> bool:
-        """Notes the entries of /dev/shm that are newer than the tree and in its use. True if any."""
-        unclaimed = procfs.shm_entries().keys() - self.shm_before - self.shm
-        known = len(self.shm)
+        """Notes the entries of /dev/shm that are newer than the tree and in its use. True on a change."""
+        entries = procfs.shm_entries()
+        unclaimed = entries.keys() - self.shm_before - self.shm.keys()
+        known = self.shm
+        self.shm = {inode: entries[inode] for inode in known if inode in entries}  # Names can change.
         for pid in self.survivors() if unclaimed else ():
-            self.shm |= unclaimed & procfs.shm_in_use(pid)
-        return len(self.shm) > known
+            self.shm.update((inode, entries[inode]) for inode in unclaimed & procfs.shm_in_use(pid))
+        return self.shm != known
 
     def sweep(self, patience: float, reaper: int | None = None) -> bool:
         """Ends the tree and removes what it leaves. False if a process has not died in time.
@@ -119,7 +123,7 @@ class Journal:
                 subprocess.run(command, stdin=null, stdout=null, stderr=null, timeout=_CLEANUP_SECONDS)
 
     def _remove_shm(self) -> None:
-        left = {inode: name for inode, name in procfs.shm_entries().items() if inode in self.shm}
+        left = dict(procfs.shm_entries().items() & self.shm.items())
         lease = self.token.partition("/")[0]
         for pid in procfs.pids() if left else ():
             # An entry that a stranger uses may be the stranger's. The lease's other trees are no strangers.

@@ -91,15 +91,23 @@ def shm_entries() -> dict[int, str]:
         return {}
 
 
+def shm_device() -> int:
+    """Containers and some Slurm jobs have a /dev/shm of their own, with the same inode numbers."""
+    try:
+        return os.stat(SHM).st_dev
+    except OSError:
+        return 0
+
+
 def shm_in_use(pid: int) -> set[int]:
     """Inodes, since a semaphore is mapped under a temporary name that is gone."""
-    folder = os.path.realpath(SHM) + "/"
-    maps = read(f"/proc/{pid}/maps")
-    inodes = {int(part.rsplit(None, 1)[-1]) for part in maps.split(f" {folder}".encode())[:-1]}
+    device, folder = shm_device(), os.path.realpath(SHM) + "/"
+    column = f" {os.major(device):02x}:{os.minor(device):02x} ".encode()
+    inodes = {int(rest.split(None, 1)[0]) for rest in read(f"/proc/{pid}/maps").split(column)[1:]}
     for link, target in open_files(pid).items():
-        if target.startswith(folder):
-            with contextlib.suppress(OSError):
-                inodes.add(os.stat(link).st_ino)
+        with contextlib.suppress(OSError):
+            if target.startswith(folder) and (status := os.stat(link)).st_dev == device:
+                inodes.add(status.st_ino)
     return inodes
 
 

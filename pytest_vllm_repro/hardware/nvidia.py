@@ -143,6 +143,8 @@ def _optional(call: Callable[..., Any], *args: Any) -> Any:
     """None where this GPU or driver lacks the call. A lost GPU still raises."""
     try:
         return call(*args)
+    except pynvml.NVMLLibraryMismatchError:
+        return None
     except pynvml.NVMLError as error:
         if error.value in _LOST:
             raise

@@ -14,7 +14,8 @@ from pytest_vllm_repro.hardware.locks import try_lock_all
 from pytest_vllm_repro.hardware.tickets import Ticket
 from pytest_vllm_repro.support.errors import Blocked
 
-_POLL_SECONDS = 0.05
+_GLANCE_SECONDS = 0.01
+_GLANCES_TO_A_LOOK = 25
 _FIRST_REPORT_SECONDS = 1
 _REPORT_SECONDS = 30
 _SILENT_SECONDS = 10  # a waiter this silent is suspended, and loses its turn
@@ -54,8 +55,10 @@ class Waiter:
         """Fills the ticket's `held`, and returns the descriptors of the locks."""
         began = time.monotonic()
         self._ticket.save()
+        folder = self._ticket.folder.parent
         report_at = began + _FIRST_REPORT_SECONDS
         while True:
+            stamp = os.stat(folder).st_mtime_ns
             view = self._look()
             self._give_up_if_hopeless(view)
             self._publish(view, impatient=time.monotonic() - began > timeout / 4)
@@ -68,7 +71,11 @@ class Waiter:
                 left = began + timeout - now
                 self._on_wait(f"waiting up to {left:.0f} s for {self._request.what}: {self._explain(view)}")
                 report_at = now + _REPORT_SECONDS
-            time.sleep(_POLL_SECONDS)
+            # A ticket that comes or goes changes the folder, which is far cheaper to watch than to read.
+            for _ in range(_GLANCES_TO_A_LOOK):
+                time.sleep(_GLANCE_SECONDS)
+                if keys or os.stat(folder).st_mtime_ns != stamp:
+                    break
 
     def _look(self) -> _View:
         view = _View([t for t in recovery.standing_tickets() if t.folder != self._ticket.folder])

@@ -32,7 +32,7 @@ class Mess:
     def _is_in_a_journal(self, locks):
         journals = [Journal.load(str(path), trusted=True) for path in locks.glob("*/tree-*.json")]
         daemon, inodes = self.processes["daemon"].pid, {file.stat().st_ino for file in self.files}
-        return any(daemon in journal.processes and inodes <= journal.shm for journal in journals)
+        return any(daemon in journal.processes and inodes <= journal.shm.keys() for journal in journals)
 
     def left(self):
         return [*filter(is_running, self.processes.values()), *filter(Path.exists, self.files)]
