@@ -30,6 +30,8 @@ class Fault:
     log: Path | None = None
     status: int | None = None
     reply: str = ""
+    engine: str | None = None
+    """The name of the engine that died."""
 
 
 class EngineFault(Exception):

@@ -1,1 +1,70 @@
-"""pytest wiring."""
+"""pytest wiring. This loads in every pytest run, so whatever is heavy is imported where it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_vllm_repro.plugin.fixtures import TRIAL_FIXTURE
+from pytest_vllm_repro.plugin.options import MARKERS, add_options, asks_for_engines, setting
+
+if TYPE_CHECKING:
+    from xdist.workermanage import WorkerController
+
+    from pytest_vllm_repro.builds.spec import Spec
+
+pytest_plugins = ["pytest_vllm_repro.plugin.fixtures"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    if asks_for_engines(config):
+        _activate(config)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if TRIAL_FIXTURE in metafunc.fixturenames and (specs := _activate(metafunc.config)):
+        metafunc.parametrize(TRIAL_FIXTURE, specs, ids=[spec.label for spec in specs], indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, object, object]:
+    made = yield
+    if isinstance(made, list) and any(TRIAL_FIXTURE in getattr(item, "fixturenames", ()) for item in made):
+        from pytest_vllm_repro.plugin.activation import COLLECTION
+
+        collector.config.stash[COLLECTION].plan(made)
+    return made
+
+
+@pytest.hookimpl(optionalhook=True, wrapper=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    usual = yield
+    if not setting(config, "vllm"):
+        return usual
+    from pytest_vllm_repro.plugin.workers import auto_worker_count
+
+    return auto_worker_count(config, usual)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: WorkerController) -> None:
+    # The controller collects nothing, so it has to be ready for whatever its workers find.
+    from pytest_vllm_repro.plugin.activation import activate
+
+    node.workerinput["vllm_run"] = activate(node.config).run_id
+
+
+def _activate(config: pytest.Config) -> tuple[Spec, ...]:
+    """Registers the rest of the plugin, once, and returns the builds that were named."""
+    from pytest_vllm_repro.plugin.activation import activate
+
+    return activate(config).specs

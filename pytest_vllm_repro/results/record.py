@@ -1,4 +1,4 @@
-"""One line of `results.jsonl`. Readers keep fields that they do not know."""
+"""One line of `results.jsonl`. Readers ignore fields that they do not know."""
 
 from typing import Literal, NotRequired, TypedDict
 

@@ -21,7 +21,12 @@ _HARMLESS_NAME = re.compile(
 # Each pattern runs only on text that holds one of its cues, which makes huge logs cheap.
 _PATTERNS = (
     (("://",), re.compile(r"(://)[^/\s@'\"]+(?=@)")),
-    (("?",), re.compile(r"(?i)([?&][\w-]{0,40}(?:token|key|signature|sig|secret|password|credential)=)[^&#\s'\"]+")),
+    (
+        ("?",),
+        re.compile(
+            r"(?i)([?&][\w-]{0,40}(?:token|key|signature|sig|secret|password|credential)=)[^&#\s'\"]+"
+        ),
+    ),
     (("Bearer ",), re.compile(r"(Bearer )[\w.~+/=-]{6,}")),
     (("--api", "--hf"), re.compile(r"(--(?:api|hf)[-_](?:key|token)[= ])(?!-)[^\s'\"]+")),
     (("api_key", "hf_token"), re.compile(r"((?:api_key|hf_token)['\"]?(?:: |=)\[?['\"])[^'\"\n]+")),

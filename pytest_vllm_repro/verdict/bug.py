@@ -40,7 +40,9 @@ class Bug:
         if not (isinstance(id, str) and re.fullmatch(r"[A-Za-z0-9][\w.-]*", id, re.ASCII)):
             raise BadInput(f"Bug(id={id!r}): use letters, digits and dashes, as in 'ray-pp-layer-keyerror'")
         if not (isinstance(title, str) and title.strip() and isinstance(url, str)):
-            raise BadInput(f"Bug {id}: title is one line that says what goes wrong, and url the report's address")
+            raise BadInput(
+                f"Bug {id}: title is one line that says what goes wrong, and url the report's address"
+            )
         symptoms = tuple(symptom) if isinstance(symptom, list | tuple) else (symptom,)
         if not symptoms or not all(isinstance(each, Symptom) for each in symptoms):
             raise BadInput(

@@ -25,6 +25,16 @@ class Verdict(StrEnum):
     CLEAN = "clean"
 
 
+# One hit wins, and any fair trial beats an unfair one.
+PRECEDENCE: Sequence[str] = (
+    Verdict.REPRODUCED,
+    Verdict.FAILED,
+    Verdict.CLEAN,
+    Verdict.BLOCKED,
+    Verdict.SKIPPED,
+)
+
+
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
@@ -50,9 +60,8 @@ def judge(fault: Fault, bug: Bug | None, known_bugs: Iterable[Bug]) -> Judgement
 
 
 def deciding(trials: Sequence[Judgement]) -> int:
-    """Which trial speaks for them all: one hit wins, and any fair trial beats an unfair one."""
-    order = [Verdict.REPRODUCED, Verdict.FAILED, Verdict.CLEAN, Verdict.BLOCKED, Verdict.SKIPPED]
-    return min(range(len(trials)), key=lambda index: order.index(trials[index].verdict))
+    """Which trial speaks for them all."""
+    return min(range(len(trials)), key=lambda index: PRECEDENCE.index(trials[index].verdict))
 
 
 def _why_unfair(fault: Fault, bug: Bug | None, *, claimed: bool) -> str | None:
@@ -61,7 +70,9 @@ def _why_unfair(fault: Fault, bug: Bug | None, *, claimed: bool) -> str | None:
     if fault.kind is FaultKind.HANG and fault.phase == "start" and not claimed:
         return fault.summary
     if fault.cause and _HOST_TROUBLE.search(fault.cause.message):
-        return f"{fault.summary}\nThe host was short of disk, memory or a port: free it and run the test again."
+        return (
+            f"{fault.summary}\nThe host was short of disk, memory or a port: free it and run the test again."
+        )
     if bug is not None and _is_refusal(fault):
         return f"{fault.summary}\nThis build does not take the case's options; mark the test with needs_vllm."
     return None
@@ -83,4 +94,5 @@ def _is_precise(symptom: Symptom) -> bool:
 
 def _identifies(symptom: Symptom, fault: Fault) -> bool:
     """Away from its trigger, a bare `Hang()` or `HttpError(500)` could be any bug."""
-    return (isinstance(symptom, Crash) or _is_precise(symptom)) and symptom.matches(fault)
+    names_cause = isinstance(symptom, Crash) and bool(symptom.exception or symptom.frame)
+    return (names_cause or _is_precise(symptom)) and symptom.matches(fault)

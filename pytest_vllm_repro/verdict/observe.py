@@ -23,13 +23,17 @@ def first_fault(rig: Rig | None, error: BaseException | None, since: float) -> F
     if error is None:
         return rig.fault() or _fault_when_probed(rig)
     if isinstance(error, EngineFault):
-        return rig.fault() or error.fault
+        first = rig.fault() or error.fault
+        # The body may have added to the account of the same fault, as a load does with its count.
+        return error.fault if replace(error.fault, summary=first.summary) == first else first
     time.sleep(_DEATH_NOTICED_SECONDS)
     if fault := rig.fault():
         return fault
     reply = _reply_behind(error, [sent for sent in rig.exchanges() if sent.sent >= since and not sent.probe])
     own = _http_fault(reply) if reply else _body_fault(error)
-    if reply is None and isinstance(error, AssertionError | TimeoutError) or not isinstance(error, Exception):
+    if (reply is None and isinstance(error, AssertionError | TimeoutError)) or not isinstance(
+        error, Exception
+    ):
         return own
     # A bad reply or a broken connection may be the first sign of a dying or hung engine.
     probed = _fault_when_probed(rig)
@@ -68,4 +72,6 @@ def _http_fault(reply: httpx.Response) -> Fault:
 
 def _body_fault(error: BaseException) -> Fault:
     first_line = str(error).strip().partition("\n")[0][:_LONGEST_REPLY_SHOWN]
-    return Fault(FaultKind.BODY, f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__)
+    return Fault(
+        FaultKind.BODY, f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    )

@@ -1,0 +1,46 @@
+"""`vllm-repro cases`: the known bugs."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from pytest_vllm_repro.cli.output import emit_json
+from pytest_vllm_repro.cli.pytest_runs import CaseTest, catalogue
+from pytest_vllm_repro.results.text import one_line
+from pytest_vllm_repro.verdict.bug import bug_to_json
+
+
+def cases(
+    paths: Annotated[
+        list[str] | None, typer.Argument(help="Test files or folders. Default: the shipped cases.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List the cases, with the releases that they affect and the hardware that they need."""
+    known = catalogue(paths or ())
+    listed = [
+        (bug, [test for test in known.tests if test.case == bug.id]) for _, bug in sorted(known.bugs.items())
+    ]
+    if as_json:
+        emit_json(
+            [
+                {**bug_to_json(bug), "doc": known.docs[bug.id], "tests": list(map(asdict, tests))}
+                for bug, tests in listed
+            ]
+        )
+        return
+    for bug, tests in listed:
+        needs = dict.fromkeys(hardware_words(test) for test in tests if test.role == "trigger")
+        print(bug.id)
+        print(f"  {one_line(bug.title)}")
+        print(f"  affects: {' or '.join(bug.affects) or 'unknown'}{' (flaky)' if bug.flaky else ''}")
+        print(f"  needs:   {'; or '.join(needs) or 'it has no trigger'}")
+        print(f"  report:  {one_line(bug.url)}\n")
+    if not listed:
+        print("No test there has a bug marker.")
+
+
+def hardware_words(test: CaseTest) -> str:
+    needs = test.needs
+    return f"{needs.describe()} or a CPU build" if needs.cpu and needs.count else needs.describe()

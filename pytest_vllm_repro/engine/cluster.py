@@ -1,0 +1,187 @@
+"""A private Ray cluster: several nodes on this host, on loopback addresses of their own."""
+
+import os
+import re
+import secrets
+import shutil
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from pytest_vllm_repro.engine.environment import merge
+from pytest_vllm_repro.engine.site import Command, Running, Site
+from pytest_vllm_repro.engine.supervised import Exit, reserve_ports, scratch_dir
+from pytest_vllm_repro.engine.watch import TICK
+from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.support.errors import BadInput, Blocked
+from pytest_vllm_repro.support.paths import GUEST_DIR
+from pytest_vllm_repro.support.redact import learn_secret
+
+CPU_NOTE = "Ray ran on a CPU build through a platform plugin, with logical devices in place of GPUs"
+STARTED = "Ray runtime started"
+BOOTSTRAP_CONFIG = "provider: {type: local}"
+
+_OBJECT_STORE_BYTES = 300_000_000
+_VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
+_NODE_SERVICE = re.compile(r"raylet|gcs_server")
+_CPU_SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm",
+}
+
+
+class Cluster:
+    """Pass it to `vllm_serve` as `cluster=`."""
+
+    def __init__(self, site: Site, name: str, nodes: int) -> None:
+        devices = site.lease.devices
+        if isinstance(nodes, bool) or not isinstance(nodes, int) or nodes < 1:
+            raise BadInput(f"vllm_cluster(nodes={nodes!r}): give a whole number, 1 or more")
+        if len(devices) % nodes:
+            raise BadInput(
+                f"{len(devices)} device(s) cannot be split evenly over {nodes} Ray nodes; "
+                f"the gpu marker's count is the total, so use @pytest.mark.gpu(count={nodes})"
+            )
+        if "ray" not in site.build.packages:
+            raise Blocked(f"{site.build.spec.label} has no Ray; install ray[cgraph] in that environment")
+        self.nodes = nodes
+        self._site = site
+        self.name = name
+        self._ports = reserve_ports(site.lease, 2)
+        self.address = f"{_node_ip(0)}:{self._ports[0]}"
+        self.folder = scratch_dir(site.lease)
+        self.running: list[Running] = []
+        self.plugin = self.folder / "plugin" if site.build.platform == "cpu" else None
+        self._env = self._prepare()
+
+    def __repr__(self) -> str:
+        return f"<Ray cluster of {self.nodes} at {self.address}>"
+
+    def start(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        devices = self._site.lease.devices
+        share = len(devices) // self.nodes
+        # One by one: nodes that start together race for socket names.
+        for index in range(self.nodes):
+            node = self._site.start(self._node_command(index, devices[index * share : (index + 1) * share]))
+            self.running.append(node)
+            while STARTED not in (log := node.log.read_text(errors="replace")):
+                if self.lost_node() or time.monotonic() > deadline:
+                    last_lines = "\n".join(log.strip().splitlines()[-5:])
+                    raise Blocked(f"Ray node {index} did not start. Its log ends:\n{last_lines}")
+                time.sleep(TICK)
+
+    def stop(self) -> None:
+        for node in reversed(self.running):
+            node.tree.stop()
+
+    def engine_env(self) -> dict[str, str]:
+        return {**self._env, "RAY_ADDRESS": self.address, "VLLM_HOST_IP": _node_ip(0)}
+
+    def runs_workers(self) -> bool:
+        for node in self.running:
+            for process in node.tree.processes():
+                with suppress(psutil.Error):
+                    if _VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
+                        return True
+        return False
+
+    def lost_node(self) -> str | None:
+        for node in self.running:
+            if node.tree.supervisor_lost or any(_is_node_service(end) for end in node.tree.exits()):
+                return f"Ray node {node.command.name} died, which says nothing about vLLM"
+        return None
+
+    def killed_worker(self) -> str | None:
+        for end in self._exits():
+            if _VLLM_WORKER.search(end.name) and end.code in (None, -signal.SIGKILL):
+                return f"the Ray worker {end.name} (pid {end.pid}) was killed, and no log gives a reason"
+        return None
+
+    def worker_logs(self) -> list[Path]:
+        return sorted((self.folder / "session_latest" / "logs").glob("worker-*"))
+
+    def _exits(self) -> Iterator[Exit]:
+        for node in self.running:
+            yield from node.tree.exits()
+
+    def _prepare(self) -> dict[str, str]:
+        token = secrets.token_hex(32)
+        learn_secret(token)
+        loopback = ",".join(["localhost", "127.0.0.1", *map(_node_ip, range(self.nodes))])
+        env = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+            "RAY_DEDUP_LOGS": "0",
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            "RAY_TMPDIR": str(self.folder),
+            # Ray would otherwise kill our workers for the memory that other programs use.
+            "RAY_memory_monitor_refresh_ms": "0",
+            "no_grpc_proxy": loopback,
+        }
+        # A head that finds no such file in its home asks the clouds' metadata addresses where it is.
+        (self.folder / "home").mkdir()
+        (self.folder / "home" / "ray_bootstrap_config.yaml").write_text(BOOTSTRAP_CONFIG + "\n")
+        if self.plugin:
+            _write_cpu_plugin(self.plugin)
+            env |= {**_CPU_SETTINGS, "PYTHONPATH": str(self.plugin)}
+        return env
+
+    def _node_command(self, index: int, devices: Sequence[Device]) -> Command:
+        args = [
+            "start",
+            "--block",
+            f"--node-ip-address={_node_ip(index)}",
+            f"--num-gpus={len(devices)}",
+            f"--num-cpus={len(devices)}",
+            f"--object-store-memory={_OBJECT_STORE_BYTES}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            "--dashboard-agent-listen-port=0",
+            "--disable-usage-stats",
+        ]
+        if index == 0:
+            args += ["--head", f"--port={self._ports[0]}", f"--ray-client-server-port={self._ports[1]}"]
+            args += [f"--temp-dir={self.folder}", "--include-dashboard=false"]
+        else:
+            args.append(f"--address={self.address}")
+        visible = self._site.lease.env(devices)
+        if self._site.build.platform == "cpu":
+            # Ray refuses to advertise more devices than it is allowed to see.
+            visible["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(devices))))
+        own = {"VLLM_HOST_IP": _node_ip(index), "HOME": str(self.folder / "home")}
+        env = merge(visible, _callers_caches(), self._env, own)
+        return self._site.command(f"{self.name}-node-{index}", "ray.scripts.scripts", args, env)
+
+
+def _node_ip(index: int) -> str:
+    """Ray rewrites 127.0.0.1 to the host's outward address, and leaves the rest of loopback alone."""
+    return f"127.0.0.{index + 2}"
+
+
+def _is_node_service(end: Exit) -> bool:
+    return end.root or bool(_NODE_SERVICE.search(end.name.partition(" ")[0]))
+
+
+def _callers_caches() -> dict[str, str]:
+    """Workers inherit the private home, and must still find downloaded models and compiled kernels."""
+    home = Path.home()
+    usual = {"XDG_CACHE_HOME": home / ".cache", "TRITON_HOME": home, "FLASHINFER_WORKSPACE_BASE": home}
+    return {name: os.environ.get(name, str(path)) for name, path in usual.items()}
+
+
+def _write_cpu_plugin(folder: Path) -> None:
+    info = folder / "ray_on_cpu-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: ray-on-cpu\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\nray_on_cpu = ray_on_cpu:platform_class\n"
+    )
+    shutil.copytree(
+        GUEST_DIR / "ray_on_cpu", folder / "ray_on_cpu", ignore=shutil.ignore_patterns("__pycache__")
+    )

@@ -1,0 +1,132 @@
+"""Notices that an engine died, and works out why. Its exit status and `/health` both lie."""
+
+import re
+import signal
+import time
+from collections.abc import Callable
+
+from pytest_vllm_repro.engine.faults import Fault, FaultKind, Phase
+from pytest_vllm_repro.engine.site import Running
+from pytest_vllm_repro.engine.supervised import Exit
+from pytest_vllm_repro.logs.cause import Cause
+from pytest_vllm_repro.logs.reader import Reading, read_log
+
+# vLLM also starts helpers that are meant to end: compilers, model inspection, API probes.
+_VITAL_PROCESS = re.compile(r"::(?:EngineCore|Worker|APIServer|DPCoordinator|VllmWorker)")
+# Before 0.10.1 the vital ones have no title, and differ from helpers only in ending badly.
+_UNTITLED_CHILD = "--multiprocessing-fork"
+# Anchored to the logger's `file:line] ` or to a line's start, since logged prompts may quote anything.
+_LAST_WORDS = re.compile(
+    rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
+    rb"|WorkerProc (?:failed to start|initialization failed)|Engine background task failed"
+    rb"|(?:Worker|Engine core) proc \S+ died unexpectedly|Worker \S+ pid \d+ died"
+    rb"|\w*LLMEngine is already dead|[\w.]*EngineDeadError: )"
+)
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_CHUNK = 1 << 22
+_OVERLAP = 200
+_QUIET_SECONDS = 0.1
+_LONGEST_WAIT_FOR_CAUSE = 5.0
+
+
+class DeathWatch:
+    def __init__(self, running: Running, killed_elsewhere: Callable[[], str | None]) -> None:
+        self._running = running
+        self._killed_elsewhere = killed_elsewhere
+        self._scanned = 0
+        self._last_words_at: int | None = None
+        self.healthy_until = 0
+        """Whatever the log holds before this offset, the engine went on to generate after it."""
+
+    def is_dead(self) -> bool:
+        self._scan_log()
+        return self._last_words_at is not None or self._first_exit() is not None
+
+    def diagnose(self, phase: Phase) -> Fault:
+        name, log = self._running.command.name, self._running.log
+        reading = self._settled_reading()
+        first = self._first_exit()
+        if first is not None and self._came_from_outside(first, reading.cause):
+            summary = (
+                f"{_describe(first)}, and the log gives no reason: something outside {name} ended it, "
+                "such as the kernel's OOM killer or a job scheduler"
+            )
+            return Fault(FaultKind.INTERFERENCE, summary, phase, log=log)
+        cause = reading.cause or _fatal_signal(first)
+        if cause is None and (killed := self._killed_elsewhere()):
+            return Fault(FaultKind.INTERFERENCE, killed, phase, log=log)
+        if reading.rejected and cause:
+            return Fault(
+                FaultKind.REJECTED, f"vLLM rejected the command line: {cause.message}", phase, cause, log
+            )
+        when = "at start-up" if phase == "start" else "while serving"
+        why = cause or "its log names no cause" + (f"; {_describe(first)}" if first else "")
+        return Fault(FaultKind.CRASH, f"{name} died {when}: {why}", phase, cause, log, engine=name)
+
+    def _first_exit(self) -> Exit | None:
+        exits = self._running.tree.exits()
+        return next((end for end in exits if _is_vital(end)), None)
+
+    def _came_from_outside(self, first: Exit, cause: Cause | None) -> bool:
+        if cause is None:
+            return first.code in (None, 0) or -first.code in _OUTSIDE_SIGNALS
+        # What the survivors of a kill raise is no cause, however much it looks like one.
+        if first.code != -signal.SIGKILL:
+            return False
+        return (
+            self._last_words_at is None
+            or read_log(self._running.log, start=self.healthy_until, end=first.log_size).cause is None
+        )
+
+    def _scan_log(self) -> None:
+        if self._last_words_at is not None:
+            return
+        with self._running.log.open("rb") as file:
+            while True:
+                start = file.seek(max(0, self._scanned - _OVERLAP))
+                chunk = file.read(_CHUNK)
+                self._scanned = start + len(chunk)
+                if found := _LAST_WORDS.search(chunk):
+                    self._last_words_at = start + found.start()
+                if found or len(chunk) < _CHUNK:
+                    return
+
+    def _settled_reading(self) -> Reading:
+        """The first sign of death can come before the traceback is complete."""
+        deadline = time.monotonic() + _LONGEST_WAIT_FOR_CAUSE
+        read_at_size = -1
+        while True:
+            gone = any(end.root for end in self._running.tree.exits())
+            size = self._running.log.stat().st_size
+            time.sleep(_QUIET_SECONDS)
+            out_of_time = gone or time.monotonic() > deadline
+            if out_of_time or read_at_size != size == self._running.log.stat().st_size:
+                read_at_size = size
+                self._scan_log()
+                reading = read_log(self._running.log, start=self.healthy_until)
+                first = self._first_exit()
+                if reading.cause or out_of_time or (first and first.code == -signal.SIGKILL):
+                    return reading
+
+
+def _is_vital(end: Exit) -> bool:
+    return (
+        end.root or bool(_VITAL_PROCESS.search(end.name)) or (_UNTITLED_CHILD in end.name and bool(end.code))
+    )
+
+
+def _fatal_signal(end: Exit | None) -> Cause | None:
+    if end is None or end.code is None or end.code >= 0:
+        return None
+    return Cause(_signal_name(-end.code), signal.strsignal(-end.code) or "", process=end.name)
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _describe(end: Exit) -> str:
+    who = f"{'the API server' if end.root else end.name} (pid {end.pid})"
+    if end.code is None:
+        return f"{who} vanished"
+    return f"{who} got {_signal_name(-end.code)}" if end.code < 0 else f"{who} exited with status {end.code}"

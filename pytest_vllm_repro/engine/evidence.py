@@ -1,0 +1,96 @@
+"""Writes down what was run and what happened, with tokens and keys redacted."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.engine.client import Exchange
+from pytest_vllm_repro.engine.rig import Rig
+from pytest_vllm_repro.engine.script import repro_script
+from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.engine.site import Running
+from pytest_vllm_repro.support.redact import redact, redact_data
+
+ENGINE_LOG = "engine.log"
+
+_CHUNK = 1 << 20
+
+
+def write_json(path: Path, data: object) -> None:
+    write_text(path, json.dumps(redact_data(data), indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(redact(text), encoding="utf-8", errors="backslashreplace")
+
+
+def write_build(folder: Path, build: Build) -> None:
+    write_json(folder / "build.json", {**build.to_json(), "notes": build.notes, "packages": build.packages})
+    write_text(folder / "requirements.txt", build.requirements())
+
+
+def write_rig(folder: Path, rig: Rig, title: str) -> None:
+    for server in rig.servers:
+        _write_server(folder / server.running.command.name, server, rig.site.folder)
+    for cluster in rig.clusters:
+        for node in cluster.running:
+            _copy_log(node.log, folder / cluster.name / node.log.name)
+        for log in cluster.worker_logs():
+            _copy_log(log, folder / cluster.name / log.name)
+        if cluster.plugin:
+            shutil.copytree(
+                cluster.plugin, folder / cluster.name / "plugin", ignore=shutil.ignore_patterns("*.pyc")
+            )
+    if rig.servers:
+        write_text(folder / "repro.sh", repro_script(rig, title))
+        (folder / "repro.sh").chmod(0o755)
+
+
+def command_line(running: Running, site_folder: Path) -> str:
+    """The engine's command, to be run in the evidence folder."""
+    words = [word.removeprefix(f"{site_folder}/") for word in running.command.args]
+    return redact(shlex.join(["vllm", *words]))
+
+
+def _write_server(folder: Path, server: Server, site_folder: Path) -> None:
+    running = server.running
+    _copy_log(running.log, folder / ENGINE_LOG)
+    ran = {"command": command_line(running, site_folder), "environment": running.environment}
+    write_json(folder / "launch.json", {**server.launch.to_json(), **ran})
+    lines = (json.dumps(redact_data(_exchange_json(exchange))) + "\n" for exchange in server.client.exchanges)
+    (folder / "requests.jsonl").write_text("".join(lines), encoding="ascii")
+    if server.watch.stacks:
+        write_text(folder / "stacks.txt", server.watch.stacks)
+    if (model := site_folder / running.command.name / "model").is_dir():
+        shutil.copytree(model, folder / "model")
+
+
+def _exchange_json(exchange: Exchange) -> dict[str, Any]:
+    request, response = exchange.request, exchange.response
+    body = request.content.decode(errors="replace")
+    try:
+        sent = {"json": json.loads(body)}
+    except ValueError:
+        sent = {"content": body}
+    return {
+        "path": request.url.raw_path.decode(),
+        **sent,
+        "headers": exchange.own_headers,
+        "probe": exchange.probe,
+        "seconds": None if exchange.ended is None else round(exchange.ended - exchange.sent, 3),
+        "status": response and response.status_code,
+        "reply": response and response.text,
+        "error": exchange.error,
+    }
+
+
+def _copy_log(source: Path, target: Path) -> None:
+    """Latin-1 carries any bytes through unchanged. Chunks end at line ends, so no secret is cut in two."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as reader, target.open("wb") as writer:
+        while chunk := reader.read(_CHUNK) + reader.readline(_CHUNK):
+            writer.write(redact(chunk.decode("latin-1")).encode("latin-1"))

@@ -1,0 +1,156 @@
+"""Everything that runs for one trial: its lease, its engines and its Ray clusters."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Literal
+
+from pytest_vllm_repro.engine.alarm import Alarm
+from pytest_vllm_repro.engine.client import Client, Exchange
+from pytest_vllm_repro.engine.cluster import CPU_NOTE, Cluster
+from pytest_vllm_repro.engine.engine import Engine
+from pytest_vllm_repro.engine.environment import merge
+from pytest_vllm_repro.engine.faults import Fault
+from pytest_vllm_repro.engine.launch import Launch
+from pytest_vllm_repro.engine.serve_command import SERVE_MODULE, serve_args, serve_env
+from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.engine.site import Site
+from pytest_vllm_repro.engine.supervised import reserve_ports
+from pytest_vllm_repro.engine.watch import Deadlines, Watch
+from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.support.errors import BadInput, Blocked
+
+__tracebackhide__ = True
+
+_BACKEND_FLAGS = ("distributed_executor_backend", "data_parallel_backend")
+
+
+class Rig:
+    def __init__(self, site: Site, deadlines: Deadlines) -> None:
+        self.site = site
+        self.deadlines = deadlines
+        self.alarm = Alarm()
+        self.servers: list[Server] = []
+        self.clusters: list[Cluster] = []
+        self.notes: list[str] = []
+
+    def serve(
+        self,
+        launch: Launch,
+        *,
+        cluster: Cluster | None = None,
+        devices: Sequence[Device] | None = None,
+        name: str | None = None,
+    ) -> Engine:
+        """Starts an engine and returns it once it serves."""
+        if cluster is not None and cluster not in self.clusters:
+            raise BadInput(f"cluster={cluster!r}: give what vllm_cluster(nodes=N) returned in this test")
+        if cluster is None and any(launch.value(flag) == "ray" for flag in _BACKEND_FLAGS):
+            # vLLM would otherwise join the user's own Ray, or start a head that calls outside addresses.
+            cluster = self.cluster(1)
+        server = self.start(launch, cluster=cluster, devices=devices, name=name)
+        server.wait_until_serving(self.deadlines.hang)
+        if cluster is not None and not cluster.runs_workers():
+            raise Blocked(
+                "the engine serves, but not through Ray: no worker runs on the cluster, so the test missed its "
+                "path. Look in the log for the executor that this build chose."
+            )
+        return Engine(server)
+
+    def start(
+        self,
+        launch: Launch,
+        *,
+        cluster: Cluster | None = None,
+        devices: Sequence[Device] | None = None,
+        name: str | None = None,
+    ) -> Server:
+        """Returns at once, for engines that cannot serve until their peers are up."""
+        site = self.site
+        name = name or f"engine-{len(self.servers) + 1}"
+        devices = devices or self._share_of_node(launch)
+        [port] = reserve_ports(site.lease)
+        defaults: dict[str, Any] = {"host": "127.0.0.1", "port": port}
+        if cluster is not None:
+            defaults["distributed_executor_backend"] = "ray"
+        if launch.sets("nnodes"):
+            defaults["master_port"] = self._master_port
+        env = merge(
+            site.lease.env(devices),
+            serve_env(launch, site.build.platform),
+            cluster.engine_env() if cluster else {},
+            dict(launch.env),
+        )
+        args = serve_args(launch, site.folder / name / "model", devices, defaults)
+        running = site.start(site.command(name, SERVE_MODULE, args, env))
+        client = Client(port, launch.value("api_key") or launch.env.get("VLLM_API_KEY"))
+        watch = Watch(running, site.lease, cluster, self.alarm, self.deadlines)
+        self.servers.append(Server(launch, running, client, watch, self.alarm))
+        return self.servers[-1]
+
+    def cluster(self, nodes: int) -> Cluster:
+        cluster = Cluster(self.site, f"ray-{len(self.clusters) + 1}", nodes)
+        self.clusters.append(cluster)
+        if self.site.build.platform == "cpu":
+            self.notes.append(CPU_NOTE)
+        cluster.start(self.deadlines.start)
+        return cluster
+
+    @property
+    def has_served(self) -> bool:
+        return any(server.has_served for server in self.servers)
+
+    @property
+    def started(self) -> Literal["cold", "warm"] | None:
+        return "cold" if self.servers else None
+
+    @property
+    def has_pending_requests(self) -> bool:
+        return any(server.client.pending_since() for server in self.servers)
+
+    def fault(self) -> Fault | None:
+        """The first fault up to this moment."""
+        for server in self.servers:
+            server.watch.look()
+        return self.alarm.fault
+
+    def prove_alive(self) -> None:
+        """Raises EngineFault unless every engine generates."""
+        for server in self.servers:
+            server.prove_alive()
+
+    def exchanges(self) -> list[Exchange]:
+        every = (exchange for server in self.servers for exchange in server.client.exchanges)
+        return sorted(every, key=lambda exchange: exchange.sent)
+
+    def stop(self) -> None:
+        """Ends the processes, and keeps their logs until `close`."""
+        for server in self.servers:
+            server.watch.end()
+        with ExitStack() as stopping:
+            for cluster in self.clusters:
+                stopping.callback(cluster.stop)
+            for server in self.servers:
+                stopping.callback(server.shut_down)
+
+    def close(self) -> None:
+        try:
+            self.stop()
+        finally:
+            self.site.lease.release()
+
+    @cached_property
+    def _master_port(self) -> int:
+        return reserve_ports(self.site.lease)[0]
+
+    def _share_of_node(self, launch: Launch) -> Sequence[Device]:
+        """With `--nnodes`, each engine plays one node and gets that node's part of the devices."""
+        devices = self.site.lease.devices
+        nodes, rank = launch.value("nnodes") or "1", launch.value("node_rank") or "0"
+        if not (nodes.isdigit() and rank.isdigit() and int(rank) < int(nodes) <= len(devices)):
+            raise BadInput(
+                f"nnodes={nodes}, node_rank={rank} does not fit {len(devices)} leased device(s); "
+                "the gpu marker's count is the total over all nodes"
+            )
+        share = len(devices) // int(nodes)
+        return devices[int(rank) * share : (int(rank) + 1) * share]

@@ -1,0 +1,151 @@
+"""One running `vllm serve`: waiting for it, talking to it, and proving that it still generates."""
+
+import time
+from concurrent import futures
+from pathlib import Path
+from typing import Any, NoReturn
+
+import httpx
+
+from pytest_vllm_repro.engine.alarm import Alarm
+from pytest_vllm_repro.engine.client import Client
+from pytest_vllm_repro.engine.faults import EngineFault, Fault, FaultKind
+from pytest_vllm_repro.engine.launch import Launch
+from pytest_vllm_repro.engine.serve_command import served_name
+from pytest_vllm_repro.engine.site import Running
+from pytest_vllm_repro.engine.stall import StallWatch
+from pytest_vllm_repro.engine.watch import TICK, Watch
+from pytest_vllm_repro.logs.reader import read_log
+from pytest_vllm_repro.support.errors import BadInput
+
+__tracebackhide__ = True
+
+_BROKEN_SERVER_SECONDS = 3.0
+_NOTICE_DEATH_SECONDS = 1.0
+
+
+class Server:
+    def __init__(self, launch: Launch, running: Running, client: Client, watch: Watch, alarm: Alarm) -> None:
+        self.launch = launch
+        self.running = running
+        self.client = client
+        self.watch = watch
+        self.model = served_name(launch)
+        self.has_served = False
+        self.stopped = False
+        self.probe = self._start_generation
+        """Asks for a token. An engine that may not be asked directly gets another way."""
+        self._alarm = alarm
+
+    def post(self, path: str, **httpx_kwargs: Any) -> httpx.Response:
+        if self.stopped:
+            raise BadInput("this engine was stopped; start another with vllm_serve")
+        self.raise_any_fault()
+        return self._await(self.client.start_post(path, **httpx_kwargs))
+
+    def _await(self, pending: futures.Future[httpx.Response]) -> httpx.Response:
+        while not futures.wait([pending], TICK).done:
+            self.raise_any_fault()
+        error = pending.exception()
+        if error is not None and not isinstance(error, httpx.TimeoutException):
+            # A connection breaks a moment before the death behind it can be seen.
+            self._notice_death(_NOTICE_DEATH_SECONDS)
+        elif error is None and pending.result().is_server_error:
+            self._notice_death(0)
+        self.raise_any_fault()
+        return pending.result()
+
+    def _notice_death(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self.watch.look()
+        while self._alarm.fault is None and time.monotonic() < deadline:
+            time.sleep(TICK)
+
+    def raise_any_fault(self) -> None:
+        if fault := self._alarm.fault:
+            raise EngineFault(fault)
+
+    def _give_up(self, fault: Fault) -> NoReturn:
+        self._alarm.sound(lambda: fault)
+        raise EngineFault(self._alarm.fault or fault)
+
+    def wait_until_serving(self, hang_deadline: float) -> None:
+        if self.launch.value("headless") is not None:
+            # It has no HTTP server; the engine that it follows answers for it.
+            self.watch.begin_serving(None)
+            return
+        broken_since = None
+        while True:
+            self.raise_any_fault()
+            status = self._health()
+            if status == 200:
+                break
+            broken_since = (broken_since or time.monotonic()) if status == 500 else None
+            if broken_since and time.monotonic() - broken_since > _BROKEN_SERVER_SECONDS:
+                self._give_up(_broken_server(self.running.log))
+            time.sleep(TICK)
+        if not self.running.tree.listens_on(self.client.port):
+            self._notice_death(_NOTICE_DEATH_SECONDS)
+            summary = f"another program took port {self.client.port} from the engine; run the test again"
+            self._give_up(Fault(FaultKind.INTERFERENCE, summary, "start", log=self.running.log))
+        self.has_served = True
+        self.watch.death.healthy_until = self.running.log.stat().st_size
+        self.watch.begin_serving(StallWatch(self.client, hang_deadline, self.probe))
+
+    def _health(self) -> int | None:
+        try:
+            return self.client.get("/health", timeout=1).status_code
+        except httpx.HTTPError:
+            return None
+
+    def _start_generation(self) -> futures.Future[httpx.Response]:
+        # Two tokens, so that a decode step runs as well as the prefill.
+        body = {"model": self.model, "prompt": "Hello", "max_tokens": 2, "temperature": 0, "ignore_eos": True}
+        return self.client.start_post("/v1/completions", probe=True, json=body)
+
+    def prove_alive(self) -> None:
+        """Raises EngineFault unless the engine generates now."""
+        self.watch.look()
+        self.raise_any_fault()
+        if self.stopped or not self.has_served:
+            return
+        log_size = self.running.log.stat().st_size
+        try:
+            reply = self._await(self.probe())
+            if reply.is_client_error:
+                # Pooling models have no completions route.
+                body = {"model": self.model, "input": "Hello"}
+                pooled = self._await(self.client.start_post("/pooling", probe=True, json=body))
+                reply = pooled if pooled.is_success else reply
+            refusal = None if _has_output(reply) else f"{reply.status_code} {reply.text[:300]}"
+        except httpx.HTTPError as error:
+            refusal = repr(error)
+        self._notice_death(_NOTICE_DEATH_SECONDS if refusal else 0)
+        self.raise_any_fault()
+        if refusal:
+            summary = f"{self.running.command.name} is running but does not generate: {refusal}"
+            self._give_up(Fault(FaultKind.BODY, summary, log=self.running.log))
+        self.watch.death.healthy_until = log_size
+
+    def shut_down(self) -> None:
+        self.stopped = True
+        self.watch.end()
+        self.running.tree.stop()
+        self.client.close()
+
+
+def _has_output(reply: httpx.Response) -> bool:
+    try:
+        answer = reply.json()
+        return reply.is_success and bool(answer.get("data") or answer["usage"]["completion_tokens"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def _broken_server(log: Path) -> Fault:
+    cause = read_log(log).cause
+    summary = (
+        f"the server answers 500 even on /health{f' ({cause})' if cause else ''}; "
+        "this build's dependencies probably do not fit it, so reinstall it or pin them"
+    )
+    return Fault(FaultKind.INTERFERENCE, summary, "start", log=log)

@@ -1,0 +1,117 @@
+"""Watches one engine from launch to teardown, whatever the test is doing meanwhile."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pytest_vllm_repro.engine.alarm import Alarm
+from pytest_vllm_repro.engine.death import DeathWatch
+from pytest_vllm_repro.engine.faults import Fault, FaultKind, Phase
+from pytest_vllm_repro.engine.site import Running
+from pytest_vllm_repro.engine.stall import StallWatch
+from pytest_vllm_repro.hardware.lease import Lease
+
+if TYPE_CHECKING:
+    from pytest_vllm_repro.engine.cluster import Cluster
+
+TICK = 0.05
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    start: float
+    hang: float
+
+
+class Watch:
+    def __init__(
+        self, running: Running, lease: Lease, cluster: "Cluster | None", alarm: Alarm, deadlines: Deadlines
+    ) -> None:
+        self._running = running
+        self._lease = lease
+        self._cluster = cluster
+        self._alarm = alarm
+        self._deadlines = deadlines
+        self._launched = time.monotonic()
+        self._stall: StallWatch | None = None
+        self._looking = threading.Lock()
+        self._over = threading.Event()
+        self.phase: Phase = "start"
+        self.death = DeathWatch(running, cluster.killed_worker if cluster else lambda: None)
+        self.stacks = ""
+        threading.Thread(target=self._run, name="vllm-watch", daemon=True).start()
+
+    def begin_serving(self, stall: StallWatch | None) -> None:
+        self.phase, self._stall = "serving", stall
+
+    def look(self) -> None:
+        """Sounds the alarm for anything that has happened up to now."""
+        with self._looking:
+            if self._over.is_set():
+                return
+            if self._lost_support() or self.death.is_dead():
+                self._sound(partial(self.death.diagnose, self.phase))
+
+    def end(self) -> None:
+        """Faults after we begin stopping the engine are ignored."""
+        with self._looking:
+            self._over.set()
+
+    def _run(self) -> None:
+        try:
+            while not self._over.wait(TICK) and self._alarm.fault is None:
+                self.look()
+                if self._is_overdue():
+                    with self._looking:
+                        if not self._over.is_set():
+                            self._sound(self._diagnose_hang)
+        except Exception as error:
+            if not self._over.is_set():
+                self._alarm.sound(partial(self._interference, f"lost sight of the engine: {error!r}"))
+        if not self._over.is_set():
+            # This also frees a test that is waiting in an HTTP client of its own.
+            self.end()
+            self._running.tree.stop()
+
+    def _sound(self, diagnose: Callable[[], Fault]) -> None:
+        def unless_interfered() -> Fault:
+            lost = self._lost_support()
+            fault = self._interference(lost) if lost else diagnose()
+            trouble = self._lease.trouble() or self._lost_support()
+            return self._interference(trouble) if trouble else fault
+
+        self._alarm.sound(unless_interfered)
+
+    def _lost_support(self) -> str | None:
+        if self._running.tree.supervisor_lost:
+            return f"something outside killed the supervisor of {self._running.command.name}"
+        return self._cluster.lost_node() if self._cluster else None
+
+    def _is_overdue(self) -> bool:
+        if self.phase == "start":
+            return time.monotonic() - self._launched > self._deadlines.start
+        return self._stall is not None and self._stall.is_stalled()
+
+    def _diagnose_hang(self) -> Fault:
+        name, tree = self._running.command.name, self._running.tree
+        nodes = [node.tree for node in self._cluster.running] if self._cluster else []
+        frozen = [name for each in (tree, *nodes) for name in each.frozen()]
+        self.stacks = tree.stacks(*nodes)
+        if self.phase == "start":
+            summary = f"{name} was not serving after {self._deadlines.start:g} s (--vllm-start-timeout)"
+        else:
+            summary = f"{name} hung: no token for {self._deadlines.hang:g} s with a request pending"
+        if frozen:
+            return self._interference(f"{summary}, because a signal from outside stopped {', '.join(frozen)}")
+        if self._stall is not None and not self._stall.counts_tokens:
+            return self._interference(
+                f"a request took over {self._deadlines.hang:g} s, and without token counters in /metrics a hang "
+                "looks like a long generation; remove --disable-log-stats or raise --vllm-hang-timeout"
+            )
+        return Fault(FaultKind.HANG, summary, self.phase, log=self._running.log)
+
+    def _interference(self, summary: str) -> Fault:
+        return Fault(FaultKind.INTERFERENCE, summary, self.phase, log=self._running.log)

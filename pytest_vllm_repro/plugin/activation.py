@@ -1,0 +1,22 @@
+"""Registers the hooks that only a run with engine tests needs."""
+
+import pytest
+
+from pytest_vllm_repro.plugin.collection import Collection
+from pytest_vllm_repro.plugin.reporter import Reporter
+from pytest_vllm_repro.plugin.runner import Runner
+from pytest_vllm_repro.plugin.settings import Settings, read_settings
+
+_SETTINGS = pytest.StashKey[Settings]()
+COLLECTION = pytest.StashKey[Collection]()
+
+
+def activate(config: pytest.Config) -> Settings:
+    if _SETTINGS not in config.stash:
+        settings = config.stash[_SETTINGS] = read_settings(config)
+        collection = config.stash[COLLECTION] = Collection(config, settings)
+        config.pluginmanager.register(collection, "vllm-collection")
+        config.pluginmanager.register(Runner(config, settings, collection.bugs), "vllm-runner")
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(Reporter(config, settings), "vllm-reporter")
+    return config.stash[_SETTINGS]

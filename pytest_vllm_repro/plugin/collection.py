@@ -1,0 +1,94 @@
+"""Checks engine tests as they are collected, and puts them in order."""
+
+import json
+from collections.abc import Generator, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_vllm_repro.plugin.digest import source_digest
+from pytest_vllm_repro.plugin.fixtures import TRIAL_FIXTURE
+from pytest_vllm_repro.plugin.plan import PLAN, make_plan
+from pytest_vllm_repro.plugin.settings import Settings
+from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.verdict.bug import Bug, bug_to_json
+
+
+class Collection:
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self._homes: dict[str, Path] = {}
+        self.bugs: dict[str, Bug] = {}
+        """Every collected bug by id, also those whose tests were deselected."""
+
+    def plan(self, nodes: Iterable[object]) -> None:
+        for item in nodes:
+            if isinstance(item, pytest.Function) and TRIAL_FIXTURE in item.fixturenames:
+                try:
+                    item.stash[PLAN] = make_plan(item)
+                    self._learn(item.stash[PLAN].role.bug, item.path)
+                except BadInput as error:
+                    raise pytest.Collector.CollectError(f"{item.originalname}: {error}") from None
+
+    def _learn(self, bug: Bug | None, path: Path) -> None:
+        if bug is None:
+            return
+        home = self._homes.setdefault(bug.id, path)
+        if self.bugs.setdefault(bug.id, bug) != bug:
+            raise BadInput(
+                f"another bug in {home.name} already has the id {bug.id!r}; rename one, or import that Bug"
+            )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        yield
+        if only := self._config.getoption("vllm_only"):
+            self._keep_only(items, set(only))
+        # Build by build, so that neighbours can share an engine. Other tests keep their places.
+        order = {spec: index for index, spec in enumerate(self._settings.specs)}
+        places = [index for index, item in enumerate(items) if PLAN in item.stash]
+        ours = sorted(
+            (items[index] for index in places), key=lambda item: order.get(item.stash[PLAN].spec, 0)
+        )
+        for index, item in zip(places, ours, strict=True):
+            items[index] = item
+
+    def _keep_only(self, items: list[pytest.Item], tests: set[str]) -> None:
+        """A node id cannot name one parameter set, because the build is added to it."""
+        functions = {test.partition("[")[0] for test in tests}
+
+        def unwanted(item: pytest.Item) -> bool:
+            test = item.stash[PLAN].test if PLAN in item.stash else ""
+            return test not in tests and test.partition("[")[0] in functions
+
+        self._config.hook.pytest_deselected(items=list(filter(unwanted, items)))
+        items[:] = [item for item in items if not unwanted(item)]
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if path := self._config.getoption("vllm_catalogue"):
+            items = [
+                item for item in session.items if isinstance(item, pytest.Function) and PLAN in item.stash
+            ]
+            catalogue = {
+                "bugs": [bug_to_json(bug) for bug in self.bugs.values()],
+                "tests": [_catalogue_entry(item) for item in items],
+            }
+            Path(path).write_text(json.dumps(catalogue), encoding="ascii")
+
+
+def _catalogue_entry(item: pytest.Function) -> dict[str, Any]:
+    plan = item.stash[PLAN]
+    return {
+        "target": f"{item.path}::{plan.test.partition('::')[2]}",
+        "test": plan.test,
+        "case": plan.role.bug and plan.role.bug.id,
+        "role": plan.role.name,
+        "advice": plan.role.advice,
+        "affects": plan.role.affects,
+        "digest": source_digest(item.path, item.originalname),
+        "needs": asdict(plan.needs),
+        "doc": item.module.__doc__ or "",
+    }

@@ -1,0 +1,77 @@
+"""The fixtures. Each hands out a part of the current trial, which owns and stops whatever they start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_vllm_repro.builds.build import Build
+    from pytest_vllm_repro.engine.cluster import Cluster
+    from pytest_vllm_repro.engine.engine import Engine
+    from pytest_vllm_repro.engine.launch import Model
+    from pytest_vllm_repro.hardware.device import Device
+    from pytest_vllm_repro.plugin.trial import Trial
+
+__tracebackhide__ = True
+
+TRIAL: pytest.StashKey[Trial] = pytest.StashKey()
+TRIAL_FIXTURE = "_vllm_trial"
+"""A test is ours only if it depends on this; another suite may have a `vllm_engine` of its own."""
+
+
+@pytest.fixture
+def _vllm_trial(request: pytest.FixtureRequest) -> Trial:
+    trial: Trial | None = request.node.stash.get(TRIAL, None)
+    if trial is None:
+        pytest.fail("name vLLM fixtures as arguments; getfixturevalue() is too late to choose a build", False)
+    trial.begin()
+    return trial
+
+
+@pytest.fixture
+def vllm_build(_vllm_trial: Trial) -> Build:
+    """The build under test, with its `version`, `release`, `platform` and `python`."""
+    return _vllm_trial.build
+
+
+@pytest.fixture
+def vllm_gpus(_vllm_trial: Trial) -> tuple[Device, ...]:
+    """The devices leased for this test; logical ones on a CPU build."""
+    return _vllm_trial.rig.site.lease.devices
+
+
+@pytest.fixture
+def vllm_serve(_vllm_trial: Trial) -> Callable[..., Engine]:
+    """`vllm_serve(model, *args, env=None, cluster=None, **flags)` returns an engine once it serves."""
+    from pytest_vllm_repro.engine.launch import describe_launch
+
+    def serve(
+        model: Model,
+        *args: object,
+        env: Mapping[str, object] | None = None,
+        cluster: Cluster | None = None,
+        **flags: Any,
+    ) -> Engine:
+        launch = describe_launch(model, *args, env=env, **flags)
+        return _vllm_trial.rig.serve(launch, cluster=cluster)
+
+    return serve
+
+
+@pytest.fixture
+def vllm_engine(_vllm_trial: Trial) -> Engine:
+    """The engine that `@pytest.mark.vllm(model, **flags)` describes, shared with neighbouring tests."""
+    return _vllm_trial.shared_engine()
+
+
+@pytest.fixture
+def vllm_cluster(_vllm_trial: Trial) -> Callable[..., Cluster]:
+    """`vllm_cluster(nodes)` returns a Ray cluster over the test's devices, for `vllm_serve(cluster=...)`."""
+
+    def cluster(nodes: int) -> Cluster:
+        return _vllm_trial.rig.cluster(nodes)
+
+    return cluster

@@ -1,0 +1,78 @@
+"""The run's options, checked."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_vllm_repro.builds.spec import Spec, parse_spec
+from pytest_vllm_repro.plugin.options import option_name, setting
+from pytest_vllm_repro.results.store import new_run_id
+from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.verdict.expectation import Expectation
+
+
+@dataclass(frozen=True)
+class Settings:
+    specs: tuple[Spec, ...]
+    """Empty when the vLLM beside pytest is meant."""
+    results: Path
+    run_id: str
+    expect: Expectation
+    trials: int
+    start_timeout: float
+    hang_timeout: float
+    lease_timeout: float
+    require_hardware: bool
+
+    @property
+    def run_folder(self) -> Path:
+        return self.results / self.run_id
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    expect = setting(config, "vllm_expect") or None
+    if expect not in ("bug", "fix", None):
+        raise pytest.UsageError(f"--vllm-expect={expect}: write bug or fix")
+    trials = str(setting(config, "vllm_trials"))
+    if not (trials.isascii() and trials.isdigit() and int(trials) > 0):
+        raise pytest.UsageError(f"--vllm-trials={trials}: give a whole number, 1 or more")
+    return Settings(
+        specs=read_specs(config),
+        results=_results_dir(config),
+        run_id=getattr(config, "workerinput", {}).get("vllm_run")
+        or config.getoption("vllm_run")
+        or new_run_id(),
+        expect=expect,
+        trials=int(trials),
+        start_timeout=_seconds(config, "vllm_start_timeout"),
+        hang_timeout=_seconds(config, "vllm_hang_timeout"),
+        lease_timeout=_seconds(config, "vllm_lease_timeout"),
+        require_hardware=setting(config, "vllm_require_hardware"),
+    )
+
+
+def read_specs(config: pytest.Config) -> tuple[Spec, ...]:
+    try:
+        return tuple({spec.label: spec for spec in map(parse_spec, setting(config, "vllm"))}.values())
+    except BadInput as error:
+        raise pytest.UsageError(f"--vllm: {error}") from None
+
+
+def _results_dir(config: pytest.Config) -> Path:
+    from_ini = config.getoption("vllm_results") is None and config.getini("vllm_results") != "vllm-results"
+    base = config.rootpath if from_ini else config.invocation_params.dir
+    return Path(os.path.abspath(base / os.path.expanduser(setting(config, "vllm_results"))))
+
+
+def _seconds(config: pytest.Config, name: str) -> float:
+    text = setting(config, name)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise pytest.UsageError(f"{option_name(name)}={text}: give a positive number of seconds")
+    return seconds

@@ -1,0 +1,107 @@
+"""One run of one test on one build: what it was given, and how it is judged."""
+
+import time
+from collections.abc import Iterable
+
+import pytest
+from packaging.version import Version
+
+from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.engine.engine import Engine
+from pytest_vllm_repro.engine.faults import Fault, FaultKind
+from pytest_vllm_repro.engine.rig import Rig
+from pytest_vllm_repro.hardware.inventory import inventory
+from pytest_vllm_repro.plugin.bench import Bench, Shared
+from pytest_vllm_repro.plugin.plan import Plan
+from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
+from pytest_vllm_repro.verdict.bug import Bug
+from pytest_vllm_repro.verdict.judge import Judgement, Verdict, judge
+from pytest_vllm_repro.verdict.observe import first_fault
+
+__tracebackhide__ = True
+
+
+class Trial:
+    def __init__(self, plan: Plan, bench: Bench) -> None:
+        self.plan = plan
+        self.inventory = inventory()
+        self.installed: Build | None = None
+        self.opened: Rig | None = None
+        self.judgement: Judgement | None = None
+        self._bench = bench
+        self._began = time.monotonic()
+        self._engine: Engine | None = None
+
+    def begin(self) -> None:
+        """Skips before installing where it can, and again once the build is known."""
+        spec = self.plan.spec
+        self._require(spec.platform, spec.release)
+        self.installed = self._bench.build(spec)
+        self._require(self.installed.platform, self.installed.release)
+
+    def _require(self, platform: str | None, release: Version | None) -> None:
+        if reason := self.plan.needs.unmet(self.inventory, platform):
+            raise Unavailable(reason)
+        for need in self.plan.releases:
+            if reason := need.unmet(release):
+                raise Unavailable(reason)
+
+    @property
+    def build(self) -> Build:
+        return self._bench.build(self.plan.spec)
+
+    @property
+    def rig(self) -> Rig:
+        """Leases the devices on first use."""
+        if self.opened is None:
+            if shared := self._bench.take_shared(self.plan):
+                self.opened, self._engine = shared.rig, shared.engine
+            else:
+                self.opened = self._bench.open_rig(self.plan, self.build)
+        return self.opened
+
+    def shared_engine(self) -> Engine:
+        if self.plan.shared is None:
+            raise BadInput("vllm_engine needs @pytest.mark.vllm(model, **flags) to say which engine")
+        rig = self.rig
+        self._engine = self._engine or rig.serve(self.plan.shared)
+        return self._engine
+
+    def conclude(self, error: BaseException | None, known_bugs: Iterable[Bug]) -> Judgement:
+        self.judgement = self._judge(error, known_bugs)
+        return self.judgement
+
+    def _judge(self, error: BaseException | None, known_bugs: Iterable[Bug]) -> Judgement:
+        if isinstance(error, pytest.skip.Exception | Unavailable):
+            return Judgement(Verdict.SKIPPED, str(error))
+        if isinstance(error, Blocked | BadInput):
+            return Judgement(Verdict.BLOCKED, str(error))
+        fault = first_fault(self.opened, error, self._began)
+        if fault is not None:
+            return self._lacking_flag(fault) or judge(fault, self.plan.role.bug, known_bugs)
+        if self.opened is not None and self.opened.has_served:
+            return Judgement(Verdict.CLEAN)
+        if self.plan.starts_engines:
+            return Judgement(Verdict.BLOCKED, "the test started no engine, so it shows nothing about vLLM")
+        return Judgement(Verdict.CLEAN, "the test uses no engine")
+
+    def _lacking_flag(self, fault: Fault) -> Judgement | None:
+        if fault.kind is not FaultKind.REJECTED or "unrecognized arguments" not in fault.summary:
+            return None
+        refused = {word.partition("=")[0] for word in fault.summary.split()}
+        lacking = [flag for flag in self.plan.flags if flag in refused]
+        reason = f"needs a build with {', '.join(lacking)}; this one has no such option"
+        return Judgement(Verdict.SKIPPED, reason) if lacking else None
+
+    def release(self, following: Plan | None) -> None:
+        """Stops everything, unless the next test can use the shared engine as it is."""
+        rig = self.opened
+        if rig is None:
+            return
+        only_shared = self._engine is not None and len(rig.servers) == 1 and not rig.servers[0].stopped
+        is_well = self.judgement is not None and rig.alarm.fault is None and not rig.has_pending_requests
+        if following and self.plan.shares_engine_with(following) and only_shared and is_well:
+            assert self._engine is not None
+            self._bench.kept = Shared(self.plan, rig, self._engine)
+        else:
+            rig.close()

@@ -1,0 +1,39 @@
+import functools
+import itertools
+import textwrap
+
+import pytest
+
+from tests.standin import PREAMBLE, Ran, make_build, read_results
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """`standin("0.19.0+cpu")` is the path of a build with the stand-in engine."""
+    root = tmp_path_factory.mktemp("builds")
+    return functools.cache(lambda version="0.19.0+cpu": make_build(root / version, version))
+
+
+@pytest.fixture
+def own_host(tmp_path_factory, monkeypatch):
+    """Keeps a test away from the user's build cache and leases, and from a CI runner's settings."""
+    monkeypatch.setenv("PYTEST_VLLM_REPRO_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    monkeypatch.setenv("PYTEST_VLLM_REPRO_LOCKS", str(tmp_path_factory.mktemp("locks")))
+    for name in ("GITHUB_ACTIONS", "PYTEST_XDIST_WORKER", "CI"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def run_cases(pytester, standin, own_host):
+    """Runs pytest in a subprocess on `source`, which may use what PREAMBLE defines, against stand-in builds."""
+    numbers = itertools.count()
+
+    def run(source, *options, builds=("0.19.0+cpu",)):
+        pytester.makepyfile(test_case=PREAMBLE + textwrap.dedent(source))
+        results = pytester.path / f"results-{next(numbers)}"
+        named = [f"--vllm={standin(version)}" for version in builds]
+        quick = ["-p", "no:hypothesispytest", "-p", "no:anyio", "-p", "no:cacheprovider"]
+        result = pytester.runpytest_subprocess("-v", *quick, f"--vllm-results={results}", *named, *options)
+        return Ran(result, read_results(results), results)
+
+    return run

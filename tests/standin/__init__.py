@@ -1,0 +1,66 @@
+"""Builds that hold the stand-in engine, and a way to run pytest against them."""
+
+import json
+import shutil
+import sys
+import venv
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+PREAMBLE = """
+import pytest
+from pytest_vllm_repro import Bug, Crash, Hang, HttpError, models
+
+MODEL = models.llama()
+BUG = Bug(
+    id="layer-keyerror", title="A stage gets the wrong layers", url="https://example.org/1",
+    symptom=Crash("KeyError", match="model.layers"), affects=">=0.11,<0.21",
+)
+"""
+
+
+def make_build(folder, version):
+    """A virtual environment whose vLLM is the stand-in. `+cpu` in the version makes it a CPU build."""
+    venv.create(folder, symlinks=True)
+    packages = folder / "lib" / f"python3.{sys.version_info.minor}" / "site-packages"
+    shutil.copytree(Path(__file__).with_name("vllm"), packages / "vllm")
+    info = packages / f"vllm-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    return folder
+
+
+@dataclass
+class Ran:
+    result: pytest.RunResult
+    records: list
+    results: Path
+
+    def __getitem__(self, name):
+        [record] = [each for each in self.records if each["test"].partition("::")[2] == name]
+        return record
+
+    def evidence(self, name):
+        return self.results / self[name]["run"] / self[name]["evidence"]
+
+    @property
+    def verdicts(self):
+        return {record["test"].partition("::")[2]: record["verdict"] for record in self.records}
+
+    @property
+    def outcomes(self):
+        """By test name, from the verbose lines."""
+        words = ("PASSED", "FAILED", "XFAIL", "XPASS", "ERROR", "SKIPPED")
+        lines = (line.split() for line in self.result.outlines if line.startswith("test_") and "::" in line)
+        found = ((line[0], next((word for word in line[1:] if word in words), None)) for line in lines)
+        return {test.partition("::")[2].partition("[")[0]: word for test, word in found if word}
+
+    @property
+    def output(self):
+        return f"{self.result.stdout}\n{self.result.stderr}"
+
+
+def read_results(results):
+    return [json.loads(line) for file in sorted(results.glob("*/results.jsonl")) for line in file.open()]

@@ -1,0 +1,186 @@
+"""`vllm serve` in miniature: an API server and a core process, with the real one's log shapes and lies.
+
+An action is given as a request's prompt, or for start-up in STANDIN_START:
+
+    crash[:CLASS:MESSAGE]  the core dies with that exception; the server then exits 0
+    crash-below:VERSION    the same, but only on builds older than VERSION
+    crash-every:N:FILE     the same, on every Nth time; FILE keeps the count
+    hang                   no reply, while /health says 200 and the log chatters
+    slow:SECONDS           a long generation that produces tokens
+    status:CODE            that status, with a traceback that the server survives
+    segfault, kill         the core gets SIGSEGV or SIGKILL
+    mute                   from now on every generation gets a 500
+    orphan                 leaves a child in a session of its own, and a shared-memory segment
+    flood:MB               writes that much log, invalid UTF-8 included
+    sleep:SECONDS          waits
+    broken                 (start-up) every route answers 500
+
+Several actions are joined with `;`. STANDIN_PROBE is the action for the plugin's own "Hello".
+"""
+
+import argparse
+import json
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from vllm import __version__
+
+CORE = """
+import ctypes, os, sys
+ctypes.CDLL(None).prctl(15, b"VLLM::EngineCor")
+if sys.stdin.readline():
+    os._exit(1)
+import time; time.sleep(600)
+"""
+state = {"tokens": 0, "mute": False, "broken": False, "serving": False}
+kept = []
+
+
+def log(process, level, where, text):
+    stamp = time.strftime("%m-%d %H:%M:%S")
+    lines = (
+        f"({process} pid={os.getpid()}) {level} {stamp} [{where}] {line}\n" for line in text.splitlines()
+    )
+    os.write(1, "".join(lines).encode())
+
+
+def traceback(exception, *functions):
+    frames = (
+        f'  File "/venv/site-packages/vllm/v1/{name}.py", line 7, in {name}\n    step()\n'
+        for name in functions
+    )
+    return f"Traceback (most recent call last):\n{''.join(frames)}{exception}"
+
+
+def crash(kind="KeyError", message="'model.layers.2.self_attn.attn'"):
+    if state["serving"]:
+        heading, frames = "EngineCore encountered a fatal error.", ("run_busy_loop", "execute_model")
+        wrapper = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."
+    else:
+        heading, frames = "EngineCore failed to start.", ("run_engine_core", "initialize_from_config")
+        wrapper = (
+            "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
+        )
+    log("EngineCore", "ERROR", "core.py:1108", f"{heading}\n{traceback(f'{kind}: {message}', *frames)}")
+    state["core"].stdin.write(b"exit\n")
+    log("APIServer", "ERROR", "async_llm.py:707", traceback(wrapper, "output_handler"))
+    time.sleep(2)
+    os._exit(0 if state["serving"] else 1)
+
+
+def act(action):
+    """Returns the status to answer with."""
+    name, *values = action.split(":", 2)
+    if name == "crash":
+        crash(*values)
+    elif name == "crash-below" and release(__version__) < release(values[0]):
+        crash()
+    elif name == "crash-every":
+        with open(values[1], "a") as count:
+            count.write("x")
+        if Path(values[1]).stat().st_size % int(values[0]) == 0:
+            crash()
+    elif name == "hang":
+        while True:
+            log("APIServer", "INFO", "loggers.py:259", "Avg generation throughput: 0.0 tokens/s")
+            time.sleep(0.2)
+    elif name == "slow":
+        for _ in range(int(float(values[0]) * 20)):
+            state["tokens"] += 1
+            time.sleep(0.05)
+    elif name == "status":
+        log(
+            "APIServer",
+            "ERROR",
+            "serving.py:1",
+            traceback("ValueError: a handled error", "create_completion"),
+        )
+        return int(values[0])
+    elif name in ("segfault", "kill"):
+        state["core"].send_signal(signal.SIGSEGV if name == "segfault" else signal.SIGKILL)
+        time.sleep(2)
+        os._exit(0)
+    elif name in ("mute", "broken"):
+        state[name] = True
+    elif name == "orphan":
+        orphan = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        with open(f"/dev/shm/psm_standin{os.getpid()}", "w+b") as segment:
+            segment.truncate(4096)
+            kept.append(mmap.mmap(segment.fileno(), 4096))
+        log("APIServer", "INFO", "standin.py:1", f"orphan {orphan.pid} segment {segment.name}")
+    elif name == "flood":
+        for _ in range(int(values[0])):
+            os.write(1, (b"INFO [loggers.py:1] chatter \xff\xfe".ljust(127) + b"\n") * 8192)
+    elif name == "sleep":
+        time.sleep(float(values[0]))
+    return 200
+
+
+def release(version):
+    return [int(part) for part in version.split(".") if part.isdigit()]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        counts = self.path == "/metrics" and not state["args"].disable_log_stats
+        page = f'vllm:generation_tokens_total{{engine="0"}} {state["tokens"]}.0\n' if counts else ""
+        self.answer(500 if state["broken"] else 200, page)
+
+    def do_POST(self):
+        prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"]))).get("prompt", "")
+        key = state["args"].api_key
+        if key and self.headers["Authorization"] != f"Bearer {key}":
+            return self.answer(401, '{"error": "Unauthorized"}')
+        actions = os.environ.get("STANDIN_PROBE", "") if prompt == "Hello" else str(prompt)
+        status = 500 if state["mute"] else max(map(act, actions.split(";")))
+        if status != 200:
+            return self.answer(status, '{"error": {"message": "a handled error"}}')
+        state["tokens"] += 2
+        return self.answer(200, json.dumps({"choices": [{"text": "ok"}], "usage": {"completion_tokens": 2}}))
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="vllm", allow_abbrev=False)
+    parser.add_argument("words", nargs=2)
+    for flag in (
+        "host port served-model-name load-format max-model-len gpu-memory-utilization api-key seed "
+        "speculative-config tensor-parallel-size pipeline-parallel-size distributed-executor-backend"
+    ).split():
+        parser.add_argument(f"--{flag}")
+    for flag in ("enforce-eager", "disable-log-stats"):
+        parser.add_argument(f"--{flag}", action=argparse.BooleanOptionalAction)
+    args = state["args"] = parser.parse_args()
+    log("APIServer", "INFO", "api_server.py:1", f"vLLM API server version {__version__}")
+    log("APIServer", "INFO", "utils.py:1", f"started with {' '.join(sys.argv[1:])}")
+    # Its first word is the title that real vLLM gives the process.
+    state["core"] = subprocess.Popen(
+        ["VLLM::EngineCore", "-S", "-c", CORE], executable=os.path.realpath(sys.executable), stdin=subprocess.PIPE,
+        bufsize=0, env={**os.environ, "PYTHONHOME": sys.base_prefix},
+    )  # fmt: skip
+    if actions := os.environ.get("STANDIN_START"):
+        time.sleep(0.15)
+        for action in actions.split(";"):
+            act(action)
+    server = ThreadingHTTPServer((args.host, int(args.port)), Handler)
+    state["serving"] = True
+    os.write(1, b"INFO:     Application startup complete.\n")
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()
