@@ -1,0 +1,87 @@
+"""`vllm-repro bisect`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_vllm_repro.builds.build import digest
+from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.cli import bisect_trials as shared
+from pytest_vllm_repro.cli.output import emit_json, say
+from pytest_vllm_repro.hardware.inventory import inventory
+from pytest_vllm_repro.search.answer import describe
+from pytest_vllm_repro.search.hunt import Hunt, Limits
+from pytest_vllm_repro.search.installs import Installs
+from pytest_vllm_repro.search.ledger import Ledger
+from pytest_vllm_repro.search.line import plan_line
+from pytest_vllm_repro.search.report import render
+from pytest_vllm_repro.support.errors import BadInput
+
+
+def bisect(
+    case: shared.Case,
+    builds: Annotated[
+        list[str],
+        typer.Argument(metavar="OLD [...] NEW", help="The two ends, or every build to search, oldest first."),
+    ],
+    confidence: shared.Confidence = Limits.confidence,
+    max_trials: shared.MaxTrials = Limits.max_trials,
+    flaky: shared.Flaky = False,
+    max_disk: Annotated[
+        float, typer.Option(min=0, metavar="GIB", help="The most disk for the builds that bisect installs.")
+    ] = 40,
+    prefetch: Annotated[bool, typer.Option(help="Install the next likely build during a trial.")] = True,
+    warm: Annotated[
+        bool | None,
+        typer.Option("--vllm-warm/--vllm-cold", help="Warm starts. The default is warm on CPU builds only."),
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Count no earlier trial.")] = False,
+    results: shared.Results = Path("vllm-results"),
+    start_timeout: shared.StartTimeout = None,
+    hang_timeout: shared.HangTimeout = None,
+    ray: shared.Ray = None,
+    pytest_option: shared.PytestOptions = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Find the release or commit that brought a bug, or fixed it. Run it again to resume."""
+    if len(builds) < 2:
+        raise BadInput("Name two builds, the older first: vllm-repro bisect CASE OLD NEW")
+    specs = [parse_spec(text) for text in builds]
+    with shared.stopping_on_signals("Interrupted. Run the same command, without --fresh, to resume."):
+        options = shared.pytest_options(start_timeout, hang_timeout, ray, pytest_option)
+        trials = shared.Trials.plan(case, (specs[0], specs[-1]), results, options)
+        line = plan_line(specs)
+        ledger = _open_ledger(trials, fresh)
+        hunt = Hunt(
+            line,
+            Limits(confidence, max_trials, flaky, warm, prefetch),
+            ledger=ledger,
+            installs=Installs(ledger, cap_bytes=max_disk * 2**30, say=say),
+            run_trial=trials.run,
+            say=say,
+        )
+        answer = describe(hunt, hunt.run(), results)
+    if as_json:
+        emit_json(answer)
+    else:
+        # The test's own name, and not CASE, which may be a private path.
+        command = ["vllm-repro", "bisect", trials.test.test if "/" in case else case]
+        print(render(answer, shlex.join(command + [spec.label for spec in specs])))
+    if hunt.stopped:
+        say(f"{hunt.stopped}\nRun the same command to go on.")
+        raise typer.Exit(1)
+
+
+def _open_ledger(trials: shared.Trials, fresh: bool) -> Ledger:
+    labels = sorted({device.label for device in inventory().devices})
+    return Ledger(
+        trials.results,
+        test=trials.test.test,
+        case=trials.test.case,
+        setup=digest(trials.test.digest, trials.options, labels),
+        hardware=None if trials.on_cluster else {"cpu", *labels},
+        fresh=fresh,
+        warn=say,
+    )

@@ -1,0 +1,62 @@
+"""`vllm-repro verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_vllm_repro.builds.install import check_spec
+from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.cli import bisect_trials as shared
+from pytest_vllm_repro.cli.output import emit_json, say
+from pytest_vllm_repro.search.answer import trials_of
+from pytest_vllm_repro.search.hunt import Limits
+from pytest_vllm_repro.search.proof import prove
+from pytest_vllm_repro.support.errors import BadInput
+
+
+def verify(
+    case: shared.Case,
+    base: Annotated[str, typer.Argument(metavar="BASE", help="A build that has the bug.")],
+    patched: Annotated[str, typer.Argument(metavar="PATCHED", help="The build with the fix.")],
+    confidence: shared.Confidence = Limits.confidence,
+    max_trials: shared.MaxTrials = Limits.max_trials,
+    flaky: shared.Flaky = False,
+    results: shared.Results = Path("vllm-results"),
+    start_timeout: shared.StartTimeout = None,
+    hang_timeout: shared.HangTimeout = None,
+    ray: shared.Ray = None,
+    pytest_option: shared.PytestOptions = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Prove a fix: exits 0 only when the bug is reproduced on BASE and PATCHED is clean."""
+    specs = parse_spec(base), parse_spec(patched)
+    if specs[0].label == specs[1].label:
+        raise BadInput(
+            f"BASE and PATCHED are both {specs[0]}. Name a build without the fix, then one with it."
+        )
+    with shared.stopping_on_signals("Interrupted."):
+        options = shared.pytest_options(start_timeout, hang_timeout, ray, pytest_option)
+        trials = shared.Trials.plan(case, specs, results, options)
+        for spec in specs:
+            check_spec(spec)
+        proof = prove(
+            *specs, confidence=confidence, max_trials=max_trials, flaky=flaky, run_trial=trials.run, say=say
+        )
+    if as_json:
+        tried = [trials_of(proof.evidence, spec.label) for spec in specs]
+        emit_json(
+            {
+                "test": trials.test.test,
+                "case": trials.test.case,
+                "verified": proof.verified,
+                "summary": proof.summary,
+                "confidence": proof.confidence,
+                "base": tried[0],
+                "patched": tried[1],
+            }
+        )
+    else:
+        print(f"{'Verified' if proof.verified else 'Not verified'}: {proof.summary}")
+    if not proof.verified:
+        raise typer.Exit(1)
