@@ -30,7 +30,7 @@ _SIGNS = {
         r"|Background loop (?:has errored|is stopped)|Engine loop (?:has died|is not running)"
         r"|EngineCore encountered an issue|No heartbeat received|Process \S+ \(PID: \d+\) died"
         r"|(?:See|check the) (?:stack trace|root cause)[^.]{0,30}(?:above|root cause|actual cause)"
-        r"|^RuntimeError: Server (?:exited unexpectedly|failed to start)"
+        r"|^RuntimeError: Server (?:exited unexpectedly|failed to start)|exited with code 1[34]\d"
     ),
     Aftermath.WORKER_DEAD: (
         r"died unexpectedly|WorkerProc initialization failed|^RuntimeError: (?:cancelled|Executor failed)"
@@ -55,10 +55,13 @@ _SIGNS = {
         r"|Remote end closed connection|Max retries exceeded|Response ended prematurely"
         r"|^(?:Read|Connect)Error"
         r"|Failed to connect to \S+ port|^ConnectionRefusedError"
+        r"|^InternalServerError|50[023] Server Error|Server error '50[023]"
     ),
 }
 _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _SIGNS.items()}
-_ANY_SIGN = re.compile(r"died|dead|refused|Failed to connect|encountered an issue|initialization failed")
+_ANY_SIGN = re.compile(
+    r"died|dead|exited with|refused|Failed to connect|encountered an issue|initialization failed"
+)
 _CLEANING_UP = {
     "shutdown",
     "_shutdown",

@@ -85,8 +85,8 @@ def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
     ]
     if not standing:
         return None
-    heaviest = max(suspect.weight for suspect in standing)
-    peers = [suspect for suspect in standing if suspect.weight == heaviest]
+    heaviest = max(_weight(suspect, timeline) for suspect in standing)
+    peers = [suspect for suspect in standing if _weight(suspect, timeline) == heaviest]
     first = peers[0]
     if heaviest is Weight.UNCLEAR:
         # With no word on which one was fatal, a traceback beats a bare line, and the later the earlier.
@@ -94,6 +94,11 @@ def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
     elif first.weight is Weight.HEARSAY and first.report.native and _follows_a_death(first, suspects):
         return None
     return _best_told(_unless_overtaken(first, peers, timeline), standing)
+
+
+def _weight(suspect: Suspect, timeline: Timeline) -> Weight:
+    all_quiet_since = timeline.life_of(suspect).progressed < suspect.order
+    return Weight.FATAL if suspect.weight is Weight.UNCAUGHT and all_quiet_since else suspect.weight
 
 
 def _outlived(suspect: Suspect, timeline: Timeline) -> bool:

@@ -63,7 +63,7 @@ _PREFIXES = (
     rf"\[?{_ISO_TIME}\]?|\[{_CLOCK}\]|\[ {{0,8}}\d{{1,9}}\.\d{{6}}\]",
     # uvicorn, Ray and Python's default format
     rf"[ \t-]{{0,10}}\[?(?P<other_level>{_LEVEL})"
-    rf"(?:\]|:(?:[\w.]{{1,60}}:)?| [\w.]{{1,60}}:\d{{1,6}} --| -| in \w+:)",
+    rf"(?:\]|:(?:[\w.]{{1,60}}:)?| [\w.]{{1,60}}:\d{{1,6}} --| -| in \w+:|(?= [^\d\s]))",
     # glog, as torch uses it
     rf"\[?(?P<initial>[IWEF])(?:\d{{3,4}} {_CLOCK})?(?: \d{{1,20}})?"
     rf" (?P<source>[\w./-]{{1,120}}\.\w{{1,3}}:\d{{1,6}})\]",
@@ -94,6 +94,7 @@ _LIKELY_LINE_START = re.compile(
         rf"(?:{_LEVEL}): ",
         r"Exception ignored |Exception in thread |Task exception was never|Process [\w-]{1,40}: ",
         r"terminate called |what\(\): |Fatal Python error: |Current thread 0x|Thread 0x|Extension modules: ",
+        r"[\w./-]{1,80}: line \d{1,6}: ",
         r"!{7} Segfault|Memory access fault by|usage: |Exception raised from |frame #\d",
     )
     + ")"

@@ -54,8 +54,8 @@ _SIGNAL_REPORTS = re.compile(
     rf"Fatal Python error: (?P<python>{_SIGNAL})"
     rf"|Caught signal \d+ \((?P<ucx>{_SIGNAL})"
     r"|\*\*\* (?P<named>SIG(?:SEGV|ABRT|BUS|ILL|FPE)) received"
-    rf"|^(?:.{{0,200}}: line \d+: +\d+ |\[\d+\][+-]? +(?:\d+ )?)?"
-    rf"(?P<shell>{_SIGNAL})(?: \(core dumped\)| {{2}}|$)"
+    rf"|(?:: line \d+: +\d+ |^\[\d+\][+-]? +(?:\d+ )?)(?P<shell>{_SIGNAL})\b"
+    rf"|(?P<dumped>{_SIGNAL}) \(core dumped\)|^(?P<alone>{_SIGNAL})$"
 )
 _TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']{1,200})'")
 _WHAT = re.compile(r"what\(\): +(.*)")
@@ -104,10 +104,15 @@ class NativeCollector:
                 return
         if found := _SIGNAL_REPORTS.search(text):
             said = found[found.lastgroup or 0]
-            self._add(_SIGNALS.get(said, said), said if found["python"] else text[found.start() :], line)
+            self._add(_SIGNALS.get(said, said), text[found.start() :] if found["named"] else said, line)
         elif found := _ARGPARSE.search(text):
             self._add(REJECTED, found["message"] or found["sure"], line)
-        elif not (line.level or line.writer.pid) and (found := _MENTION.search(text)) and found.start():
+        elif (
+            line.level in (None, "ERROR")
+            and not (line.logger or line.writer.pid)
+            and (found := _MENTION.search(text))
+            and found.start()
+        ):
             add_report(self.mentions, Report([Raised(found[1], found[2].strip(), line)], quoted=True))
 
     def _add(self, name: str, message: str, line: Line) -> Raised:

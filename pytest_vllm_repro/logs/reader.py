@@ -109,7 +109,7 @@ class _Run:
     def has_ended(self) -> bool:
         new = self._tracebacks.reports[self._reports_weighed :]
         self._reports_weighed += len(new)
-        fatal = any(suspect_from(report).weight is Weight.FATAL for report in new)
+        fatal = any(suspect_from(report).weight >= Weight.UNCAUGHT for report in new)
         return fatal or bool(self._native.reports or self._timeline.aftermath)
 
     def reading(self, pasted: PastedFacts, runs: int) -> Reading:

@@ -14,7 +14,8 @@ class Weight(IntEnum):
     HARMLESS = 0  # handled or ignored where it happened
     HEARSAY = 1  # repeats or follows from another failure; better than nothing
     UNCLEAR = 2  # nothing in the report says whether the engine lived on
-    FATAL = 3
+    UNCAUGHT = 3  # looks like the end of a process, but libraries print such tracebacks and carry on
+    FATAL = 4
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ _RAY_WRAPPER = re.compile(r"RayTaskError(?:\((?:\w+\.)*(\w+)\))?")
 _VAGUE = re.compile(
     r"RPC call to \S+ timed out|failed to be inspected|Error raised in subprocess|^Killed$"
     r"|Kill(?:ed)? process \d+ \((?!(?i:.?vllm|python|pt_main|ray))"
-    r"|terminate called without|unhandled errors in a TaskGroup|^Aborted \(core dumped\)"
+    r"|terminate called without|unhandled errors in a TaskGroup|^Aborted$|Timed out waiting for object"
 )
 _RANK_IN_NAME = re.compile(r"(?:rank=|[_ ]TP)(\d+)")
 _RANK_IN_MESSAGE = re.compile(r"\bRank (\d{1,5})\]")
@@ -150,7 +151,7 @@ def _weigh(report: Report, files: str) -> Weight:
     if first.line.logger is None and last.frames and last.frames[0].function in _PROCESS_ENTRIES:
         in_thread = last.frames[0].file.endswith("threading.py")
         if not in_thread and last.link != "inner":
-            return Weight.FATAL
+            return Weight.UNCAUGHT
     if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files):
         return Weight.HARMLESS
     # The text may begin inside the traceback, after the frames and the words that would say more.

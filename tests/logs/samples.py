@@ -147,6 +147,29 @@ SAMPLES = {
         "OutOfMemoryError",
         "CUDA out of memory",
     ),
+    "library-prints-a-traceback": Sample(
+        BANNER
+        + printed(f"({CORE})", traceback("AttributeError: _ARRAY_API not found", "cv2/__init__.py:<module>"))
+        + logged(CORE, "INFO", "runner.py:9", "Model loading took 1.2 GiB")
+        + core_fails_to_start(traceback(OOM, *CORE_START)),
+        "OutOfMemoryError",
+    ),
+    "exception-group": Sample(
+        "  + Exception Group Traceback (most recent call last):\n"
+        + printed("  |", frames(*MAIN) + "ExceptionGroup: unhandled errors in a TaskGroup (1 sub-exception)")
+        + "  +-+---------------- 1 ----------------\n"
+        + printed("    |", traceback("ValueError: no such parser", "vllm/parsers.py:lookup"))
+        + "    +------------------------------------\n",
+        "ValueError",
+        "no such parser",
+    ),
+    "shell-saw-a-segfault": Sample(
+        BANNER + "run.sh: line 3:    11 Segmentation fault      (core dumped) vllm serve org/tiny\n",
+        "SIGSEGV",
+    ),
+    "client-got-a-500": Sample(
+        traceback("openai.InternalServerError: Error code: 500", "a.py:<module>"), None
+    ),
     "side-call-first": Sample(
         SERVING
         + worker_fails(0, "ValueError: bad adapter")
@@ -272,6 +295,7 @@ SAMPLES = {
         "SIGKILL",
         "Out of memory: Killed process 31",
     ),
+    "trimmed-by-hand": Sample(f"ERROR EngineCore failed to start.\nERROR {OOM}\n", "OutOfMemoryError"),
     "restarted": Sample(
         BANNER
         + core_fails_to_start(traceback(OOM, *CORE_START))

@@ -1,0 +1,68 @@
+"""Times `vllm-repro triage` on large logs, and measures its peak memory.
+
+    python -m benchmarks.triage_speed [MEGABYTES...]
+
+Each log has a real crash in the middle, and a row counts only if that is found.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.logs import samples
+
+CRASH = ("\n" + samples.core_dies(samples.traceback(samples.INDEX_ERROR, *samples.CORE_STEP))).encode()
+FILLERS = {
+    "access log": (samples.ANSWERED * 20 + samples.GENERATING).encode(),
+    "tracebacks": samples.HANDLED_500.encode(),
+    "one giant line": b"word ",
+    "one giant line of tracebacks": samples.HANDLED_500.replace("\n", " ").encode(),
+    "one giant word": b"x",
+    "empty lines": b"\n",
+    "random bytes": b"log" + random.Random(0).randbytes(1 << 20),
+}
+
+
+def write_log(path, filler, megabytes):
+    block = filler * max(1, (1 << 20) // len(filler))
+    with path.open("wb") as file:
+        for size in (megabytes * 500_000, megabytes * 1_000_000):
+            while file.tell() < size:
+                file.write(block)
+            if size < megabytes * 1_000_000:
+                file.write(CRASH)
+
+
+def measure(path):
+    command = [str(Path(sys.executable).with_name("vllm-repro")), "triage", "--json", str(path)]
+    started = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        report = json.load(process.stdout)
+        usage = os.wait4(process.pid, 0)[2]
+    found = (report["cause"] or {}).get("exception") == "IndexError"
+    return time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000, found
+
+
+def main():
+    missed = False
+    print("| Log | MB | Seconds | CPU seconds | Peak MB | Cause found |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, filler in FILLERS.items():
+            for megabytes in map(int, sys.argv[1:] or ["100"]):
+                write_log(Path(folder, "log"), filler, megabytes)
+                seconds, cpu, memory, found = measure(Path(folder, "log"))
+                missed |= not found
+                print(
+                    f"| {name} | {megabytes} | {seconds:.1f} | {cpu:.1f} | {memory:.0f} | {found} |",
+                    flush=True,
+                )
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

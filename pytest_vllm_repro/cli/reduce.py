@@ -1,0 +1,130 @@
+"""`vllm-repro reduce`: the smallest launch and requests that still show a case's symptom."""
+
+import itertools
+import signal
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_vllm_repro.cli.output import emit_json
+from pytest_vllm_repro.cli.pytest_runs import CaseTest, catalogue, find_tests
+from pytest_vllm_repro.cli.reduce_session import Reduction, ReductionSession
+from pytest_vllm_repro.cli.reduce_trials import Trials
+from pytest_vllm_repro.results.text import count, printable
+from pytest_vllm_repro.search.reduce import Finding
+from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.verdict.bug import Bug
+from pytest_vllm_repro.verdict.symptoms import Garbage, Leak
+
+_EARLY_ENDINGS = {
+    "out of time": "The budget ran out, so it may shrink further: run reduce on the new case.",
+    "interrupted": "Interrupted, so it may shrink further: run reduce on the new case.",
+}
+
+
+def reduce(
+    case: Annotated[str, typer.Argument(help="A case's id, or the path or node id of one test.")],
+    vllm: Annotated[str | None, typer.Option(metavar="SPEC", help="A build that has the bug.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for the result; reduced-ID by default.")
+    ] = None,
+    budget: Annotated[
+        int,
+        typer.Option(min=1, metavar="SECONDS", help="Time for shrinking, after the test's own first run."),
+    ] = 1800,
+    trials: Annotated[int, typer.Option(min=1, help="Runs of each candidate, for a flaky bug.")] = 1,
+    cold: Annotated[bool, typer.Option("--cold", help="Never use warm starts on a CPU build.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Shrink a reproducing test to the requests and settings that its symptom needs."""
+    test, bug = _chosen_test(case)
+    folder = _new_folder(out, bug)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="vllm-reduce-") as scratch:
+        session = ReductionSession(test, bug, Trials(vllm, Path(scratch), trials), folder)
+        reduction = session.run(budget, allow_warm=not cold)
+    if as_json:
+        emit_json(_to_json(reduction))
+    else:
+        print(printable("\n".join(_to_text(reduction))))
+    if not reduction.confirmed:
+        raise typer.Exit(1)
+
+
+def _chosen_test(case: str) -> tuple[CaseTest, Bug]:
+    triggers = [test for test in find_tests(case) if test.role == "trigger"]
+    if not triggers:
+        raise BadInput(
+            f"{case} has no test marked @pytest.mark.bug, so there is no symptom to keep; "
+            "`vllm-repro triage LOG --new-case test_NAME.py` writes one from its log"
+        )
+    if len(triggers) > 1:
+        raise BadInput(
+            f"{case} has several triggers; name one:\n  " + "\n  ".join(test.target for test in triggers)
+        )
+    test = triggers[0]
+    bug = catalogue([test.target]).bugs[str(test.case)]
+    if all(isinstance(symptom, Garbage | Leak) for symptom in bug.symptoms):
+        raise BadInput(
+            f"{bug.id} shows only in its test's own checks; reduce keeps a Crash, Hang or HttpError"
+        )
+    return test, bug
+
+
+def _new_folder(chosen: Path | None, bug: Bug) -> Path:
+    names = (f"reduced-{bug.id}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
+    folder = chosen or next(path for path in map(Path, names) if not path.exists())
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise BadInput(f"--out {folder} is not empty; name a new folder")
+        # Find out now, not after an hour, whether it can be written.
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            folder.rmdir()
+    except OSError as error:
+        raise BadInput(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
+    return folder
+
+
+def _to_json(reduction: Reduction) -> dict[str, object]:
+    setup = reduction.setup
+    return {
+        "case": str(reduction.case_file),
+        "repro": str(reduction.case_file.with_name("repro.sh")),
+        "confirmed": reduction.confirmed,
+        "ending": reduction.ending,
+        "runs": reduction.runs,
+        "model": setup.model if isinstance(setup.model, str) else {"generated": setup.model.config},
+        "flags": setup.flags,
+        "env": setup.env,
+        "necessary": [finding.setting for finding in reduction.findings if finding.necessary],
+        "undecided": [finding.setting for finding in reduction.findings if not finding.necessary],
+        "dropped": reduction.dropped,
+    }
+
+
+def _to_text(reduction: Reduction) -> list[str]:
+    necessary = [_explain(finding) for finding in reduction.findings if finding.necessary]
+    undecided = [_explain(finding) for finding in reduction.findings if not finding.necessary]
+    lines = ["", "Necessary:", *necessary] if necessary else []
+    if not reduction.findings:
+        lines += ["", "Nothing is necessary: a generated model with no flags shows it."]
+    if undecided:
+        lines += ["", "Kept, but not shown to be necessary:", *undecided]
+    lines += ["", f"Dropped: {', '.join(reduction.dropped) or 'nothing'}", ""]
+    if reduction.ending in _EARLY_ENDINGS:
+        lines.append(_EARLY_ENDINGS[reduction.ending])
+    if reduction.confirmed:
+        lines.append(f"Confirmed by a fresh run, after {count(reduction.runs - 1, 'other')}.")
+    else:
+        lines.append(f"NOT confirmed: {reduction.doubt}")
+    return [*lines, f"Wrote {reduction.case_file}, with its repro.sh beside it."]
+
+
+def _explain(finding: Finding) -> str:
+    if finding.outcome is None:
+        return f"  {finding.setting} (not tried)"
+    verdict, detail = finding.outcome.verdict, finding.outcome.detail
+    return f"  {finding.setting} (without it: {verdict}{f', {detail}' if detail else ''})"

@@ -1,0 +1,72 @@
+"""From one crash to the symptom that its repetitions will share."""
+
+import re
+
+from pytest_vllm_repro.logs.cause import Cause
+from pytest_vllm_repro.support.redact import REDACTED, redact
+from pytest_vllm_repro.verdict.symptoms import Crash
+
+_LONGEST_MATCH = 120
+_VARIES = re.compile(
+    rf"(?P<secret>{REDACTED})"
+    r"|(?P<path>(?<![\w.)/])(?:\w{2,8}://|\.{0,2}/)[\w.@+-]+(?:[/:][\w.@+-]*)+)"
+    r"|(?P<address>\b0x[0-9a-fA-F]+\b)"
+    r"|(?P<identifier>\b(?=[a-f-]{0,32}\d)(?=[\d-]{0,32}[a-f])[0-9a-f]{8,}(?:-[0-9a-f]+)*\b)"
+    r"|(?P<size>(?<![\w.])\d+(?:\.\d+)? (?:[KMGT]iB|bytes))"
+    r"|(?P<decimal>(?<![\w.])\d+(?:\.\d+)+)"
+    r"|(?P<negative>(?<![\w)-])-\d+)"
+    r"|(?P<number>(?<!\w)\d+)"
+)
+_GENERAL = {
+    "secret": r"\S+",
+    "path": r"\S+",
+    "address": r"0x\w+",
+    "identifier": r"[\w-]+",
+    "size": r"[\d.]+ \w+",
+    "decimal": r"[\d.]+",
+    "negative": r"-?\d+",
+    "number": r"\d+",
+}
+# Names that say nothing, or that a forum made from `__init__` and `__call__`.
+_VAGUE_FUNCTION = re.compile(r"__\w+__|init|call|enter|aenter|run|inner|forward|\w*wrap\w*|decorat\w+")
+
+
+def symptom_of(cause: Cause, *, class_is_known: bool = True) -> Crash:
+    # How a signal is put in words depends on who saw it.
+    match = None if cause.exception.startswith("SIG") else generalise(telling_line(cause))
+    return Crash(cause.exception if class_is_known or not match else None, match=match, frame=_frame(cause))
+
+
+def telling_line(cause: Cause) -> str:
+    first, *rest = [*filter(None, map(str.strip, redact(cause.message).split("\n"))), ""]
+    if re.match(r"\d+ validation errors? for \S+$", first):
+        return next((line for line in rest if " " in line), first)
+    return first
+
+
+def generalise(line: str) -> str | None:
+    """A regular expression for the start of `line`, with what belongs to one run left open."""
+    if len(line) > _LONGEST_MATCH:
+        line = line[: _LONGEST_MATCH + 1].rpartition(" ")[0] or line[:_LONGEST_MATCH]
+    parts, position = [], 0
+    for found in _VARIES.finditer(line):
+        parts += [_escape(line[position : found.start()]), _GENERAL[str(found.lastgroup)]]
+        position = found.end()
+    return "".join([*parts, _escape(line[position:])]) or None
+
+
+def _escape(text: str) -> str:
+    # A paste can have lost runs of spaces, and `re.escape` would put a backslash before each one.
+    return re.sub(r" {2,}", " +", re.sub(r"([\\.^$*+?{}\[\]|()])", r"\\\1", text))
+
+
+def _frame(cause: Cause) -> str | None:
+    for frame in reversed(cause.frames):
+        in_vllm = re.search(r"(?:^|[/\\])vllm[/\\](?!.*(?:site|dist)-packages)", frame.file)
+        if (
+            in_vllm
+            and re.fullmatch(r"\w+", frame.function, re.ASCII)
+            and not _VAGUE_FUNCTION.fullmatch(frame.function)
+        ):
+            return frame.function
+    return None
