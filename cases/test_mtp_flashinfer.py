@@ -1,0 +1,75 @@
+"""A hybrid model's MTP drafter writes far past the KV cache, and FlashInfer reports an illegal memory access.
+
+Linear-attention layers enlarge the attention block to thousands of tokens, which FlashInfer splits into
+kernel blocks of 16. From the second draft token on, the drafter multiplies a kernel block's id by the large
+size. FlashInfer is only the next CUDA call; sm_120, NVFP4 and fp8 are incidental, and eager mode does not
+help. The report is tied to this fix by its line numbers. MTP crashes that need load are other bugs.
+"""
+
+import pytest
+
+from pytest_vllm_repro import Bug, Crash, models
+
+BUG = Bug(
+    id="mtp-flashinfer-illegal-access",
+    title="MTP drafting on a hybrid model ends in an illegal memory access",
+    url="https://github.com/vllm-project/vllm/pull/36036",
+    symptom=Crash(match="illegal memory access", frame="propose"),
+    affects=">=0.17,<0.18",
+)
+# The cache stays small, because a stray write that lands in mapped memory does its harm in silence.
+SETUP = {"attention_backend": "FLASHINFER", "num_gpu_blocks_override": 64, "mamba_ssm_cache_dtype": "float32"}
+ANY_GPU = pytest.mark.gpu(vendor="nvidia", capability=">=8.0")
+
+pytestmark = pytest.mark.needs_vllm(">=0.13", reason="--attention-backend came with 0.13")
+
+
+def mtp(tokens, method="mtp"):
+    return {"method": method, "num_speculative_tokens": tokens}
+
+
+def assert_drafts(engine, tokens):
+    assert "Setting attention block size to" in engine.log
+    assert engine.complete("Hello", max_tokens=16, ignore_eos=True).status_code == 200
+    drafts = engine.metric("vllm:spec_decode_num_drafts_total")
+    assert engine.metric("vllm:spec_decode_num_draft_tokens_total") > drafts * (tokens - 1)
+
+
+@ANY_GPU
+@pytest.mark.bug(BUG)
+def test_three_draft_tokens(vllm_serve):
+    # With blocking launches the fault cannot surface later, outside the drafter.
+    blocking = {"CUDA_LAUNCH_BLOCKING": "1"}
+    assert_drafts(vllm_serve(models.qwen3_next(), speculative_config=mtp(3), env=blocking, **SETUP), 3)
+
+
+@pytest.mark.gpu(vendor="nvidia", capability="==12.0")
+@pytest.mark.needs_vllm(">=0.17", reason="Qwen3.5 came with 0.17")
+@pytest.mark.bug(BUG)
+def test_as_reported(vllm_serve):
+    engine = vllm_serve(
+        models.qwen3_5_moe(),
+        speculative_config=mtp(3, "qwen3_next_mtp"),
+        kv_cache_dtype="fp8_e4m3",
+        **SETUP,
+    )
+    assert_drafts(engine, 3)
+
+
+@ANY_GPU
+@pytest.mark.workaround(BUG, "Set num_speculative_tokens to 1")
+def test_one_draft_token(vllm_serve):
+    assert_drafts(vllm_serve(models.qwen3_next(), speculative_config=mtp(1), **SETUP), 1)
+
+
+@ANY_GPU
+@pytest.mark.workaround(BUG, "Use --attention-backend TRITON_ATTN, which does not split the block")
+def test_triton_attention(vllm_serve):
+    setup = {**SETUP, "attention_backend": "TRITON_ATTN"}
+    assert_drafts(vllm_serve(models.qwen3_next(), speculative_config=mtp(3), **setup), 3)
+
+
+@ANY_GPU
+@pytest.mark.workaround(BUG, "Serve without --speculative-config")
+def test_no_speculation(vllm_serve):
+    assert vllm_serve(models.qwen3_next(), **SETUP).complete("Hello", max_tokens=16).status_code == 200
