@@ -66,5 +66,7 @@ class Site:
         if self.extras:
             host["PYTHONPATH"] = str(self.extras)
         # One build must not load what another compiled.
-        own_cache = {"VLLM_CACHE_ROOT": str(cache_dir() / "engine-cache" / self.build.id)}
+        compiled = cache_dir() / "engine-cache" / self.build.id
+        # Inductor's default lies in TMPDIR, where each engine would compile its sampler afresh.
+        own_cache = {"VLLM_CACHE_ROOT": str(compiled), "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor")}
         return merge(own_cache, inherited_environment(), self.build.env, host, command.env)
