@@ -6,6 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pytest_vllm_repro import models as models
     from pytest_vllm_repro.engine.engine import Engine as Engine
+    from pytest_vllm_repro.engine.garbage import assert_no_garbage as assert_no_garbage
+    from pytest_vllm_repro.engine.leak import assert_memory_released as assert_memory_released
+    from pytest_vllm_repro.engine.leak import assert_no_leak as assert_no_leak
+    from pytest_vllm_repro.engine.load import Load as Load
+    from pytest_vllm_repro.engine.pair import Pair as Pair
     from pytest_vllm_repro.verdict.bug import Bug as Bug
     from pytest_vllm_repro.verdict.symptoms import Crash as Crash
     from pytest_vllm_repro.verdict.symptoms import Garbage as Garbage
@@ -22,8 +27,27 @@ _HOMES = {
     "Hang": "verdict.symptoms",
     "HttpError": "verdict.symptoms",
     "Leak": "verdict.symptoms",
+    "Load": "engine.load",
+    "Pair": "engine.pair",
+    "assert_memory_released": "engine.leak",
+    "assert_no_garbage": "engine.garbage",
+    "assert_no_leak": "engine.leak",
 }
-__all__ = ["Bug", "Crash", "Engine", "Garbage", "Hang", "HttpError", "Leak", "models"]
+__all__ = [
+    "Bug",
+    "Crash",
+    "Engine",
+    "Garbage",
+    "Hang",
+    "HttpError",
+    "Leak",
+    "Load",
+    "Pair",
+    "assert_memory_released",
+    "assert_no_garbage",
+    "assert_no_leak",
+    "models",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -14,7 +14,7 @@ from pytest_vllm_repro.engine.faults import Fault
 from pytest_vllm_repro.engine.launch import Launch
 from pytest_vllm_repro.engine.serve_command import SERVE_MODULE, serve_args, serve_env
 from pytest_vllm_repro.engine.server import Server
-from pytest_vllm_repro.engine.site import Site
+from pytest_vllm_repro.engine.site import Command, Site
 from pytest_vllm_repro.engine.supervised import reserve_ports
 from pytest_vllm_repro.engine.watch import Deadlines, Watch
 from pytest_vllm_repro.hardware.device import Device
@@ -66,8 +66,18 @@ class Rig:
         name: str | None = None,
     ) -> Server:
         """Returns at once, for engines that cannot serve until their peers are up."""
+        command, port = self.command(launch, cluster, devices, name or f"engine-{len(self.servers) + 1}")
+        running = self.site.start(command)
+        client = Client(port, launch.value("api_key") or launch.env.get("VLLM_API_KEY"))
+        watch = Watch(running, self.site.lease, cluster, self.alarm, self.deadlines)
+        self.servers.append(Server(launch, running, client, watch, self.alarm))
+        return self.servers[-1]
+
+    def command(
+        self, launch: Launch, cluster: Cluster | None, devices: Sequence[Device] | None, name: str
+    ) -> tuple[Command, int]:
+        """The engine's command and its HTTP port."""
         site = self.site
-        name = name or f"engine-{len(self.servers) + 1}"
         devices = devices or self._share_of_node(launch)
         [port] = reserve_ports(site.lease)
         defaults: dict[str, Any] = {"host": "127.0.0.1", "port": port}
@@ -82,11 +92,7 @@ class Rig:
             dict(launch.env),
         )
         args = serve_args(launch, site.folder / name / "model", devices, defaults)
-        running = site.start(site.command(name, SERVE_MODULE, args, env))
-        client = Client(port, launch.value("api_key") or launch.env.get("VLLM_API_KEY"))
-        watch = Watch(running, site.lease, cluster, self.alarm, self.deadlines)
-        self.servers.append(Server(launch, running, client, watch, self.alarm))
-        return self.servers[-1]
+        return site.command(name, SERVE_MODULE, args, env), port
 
     def cluster(self, nodes: int) -> Cluster:
         cluster = Cluster(self.site, f"ray-{len(self.clusters) + 1}", nodes)

@@ -3,6 +3,8 @@
 import pytest
 
 from pytest_vllm_repro.plugin.collection import Collection
+from pytest_vllm_repro.plugin.options import setting
+from pytest_vllm_repro.plugin.preflight import Preflight
 from pytest_vllm_repro.plugin.reporter import Reporter
 from pytest_vllm_repro.plugin.runner import Runner
 from pytest_vllm_repro.plugin.settings import Settings, read_settings
@@ -16,7 +18,10 @@ def activate(config: pytest.Config) -> Settings:
         settings = config.stash[_SETTINGS] = read_settings(config)
         collection = config.stash[COLLECTION] = Collection(config, settings)
         config.pluginmanager.register(collection, "vllm-collection")
-        config.pluginmanager.register(Runner(config, settings, collection.bugs), "vllm-runner")
+        if setting(config, "vllm_preflight"):
+            config.pluginmanager.register(Preflight(config, settings), "vllm-preflight")
+        else:
+            config.pluginmanager.register(Runner(config, settings, collection.bugs), "vllm-runner")
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(Reporter(config, settings), "vllm-reporter")
     return config.stash[_SETTINGS]

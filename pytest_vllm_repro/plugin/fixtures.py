@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pytest_vllm_repro.engine.cluster import Cluster
     from pytest_vllm_repro.engine.engine import Engine
     from pytest_vllm_repro.engine.launch import Model
+    from pytest_vllm_repro.engine.pair import Pair
     from pytest_vllm_repro.hardware.device import Device
     from pytest_vllm_repro.plugin.trial import Trial
 
@@ -65,6 +66,26 @@ def vllm_serve(_vllm_trial: Trial) -> Callable[..., Engine]:
 def vllm_engine(_vllm_trial: Trial) -> Engine:
     """The engine that `@pytest.mark.vllm(model, **flags)` describes, shared with neighbouring tests."""
     return _vllm_trial.shared_engine()
+
+
+@pytest.fixture
+def vllm_pair(_vllm_trial: Trial) -> Callable[..., Pair]:
+    """`vllm_pair(model, *args, connector=, transfer=None, env=None, **flags)`: prefill and decode engines."""
+    from pytest_vllm_repro.engine.launch import describe_launch
+    from pytest_vllm_repro.engine.pair import start_pair
+
+    def pair(
+        model: Model,
+        *args: object,
+        connector: str,
+        transfer: Mapping[str, Any] | None = None,
+        env: Mapping[str, object] | None = None,
+        **flags: Any,
+    ) -> Pair:
+        launch = describe_launch(model, *args, env=env, **flags)
+        return start_pair(_vllm_trial.rig, launch, connector, transfer or {})
+
+    return pair
 
 
 @pytest.fixture

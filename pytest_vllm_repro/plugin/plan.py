@@ -57,6 +57,12 @@ class Plan:
     shared: Launch | None
     starts_engines: bool
 
+    def lacks_flags(self, refusal: str) -> str | None:
+        """The reason to skip, if vLLM's parser refused options that `needs_flags` names."""
+        refused = {word.partition("=")[0] for word in refusal.partition("unrecognized arguments")[2].split()}
+        lacking = ", ".join(flag for flag in self.flags if flag in refused)
+        return f"needs a build with {lacking}; this one has no such option" if lacking else None
+
     def shares_engine_with(self, other: "Plan") -> bool:
         mine = (self.spec, self.needs, self.packages, self.shared)
         return self.shared is not None and mine == (other.spec, other.needs, other.packages, other.shared)
@@ -80,7 +86,7 @@ def make_plan(item: pytest.Function) -> Plan:
         flags=sum(_read(item, "needs_flags", _needs_flags), ()),
         packages=sum(_read(item, "needs_packages", _needs_packages), ()),
         shared=shared,
-        starts_engines=role.bug is not None or "vllm_serve" in item.fixturenames,
+        starts_engines=role.bug is not None or not {"vllm_serve", "vllm_pair"}.isdisjoint(item.fixturenames),
     )
 
 

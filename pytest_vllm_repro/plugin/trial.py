@@ -42,6 +42,9 @@ class Trial:
     def _require(self, platform: str | None, release: Version | None) -> None:
         if reason := self.plan.needs.unmet(self.inventory, platform):
             raise Unavailable(reason)
+        self._require_release(release)
+
+    def _require_release(self, release: Version | None) -> None:
         for need in self.plan.releases:
             if reason := need.unmet(release):
                 raise Unavailable(reason)
@@ -86,12 +89,8 @@ class Trial:
         return Judgement(Verdict.CLEAN, "the test uses no engine")
 
     def _lacking_flag(self, fault: Fault) -> Judgement | None:
-        if fault.kind is not FaultKind.REJECTED or "unrecognized arguments" not in fault.summary:
-            return None
-        refused = {word.partition("=")[0] for word in fault.summary.split()}
-        lacking = [flag for flag in self.plan.flags if flag in refused]
-        reason = f"needs a build with {', '.join(lacking)}; this one has no such option"
-        return Judgement(Verdict.SKIPPED, reason) if lacking else None
+        reason = self.plan.lacks_flags(fault.summary) if fault.kind is FaultKind.REJECTED else None
+        return Judgement(Verdict.SKIPPED, reason) if reason else None
 
     def release(self, following: Plan | None) -> None:
         """Stops everything, unless the next test can use the shared engine as it is."""

@@ -13,15 +13,22 @@ __tracebackhide__ = True
 
 @dataclass(frozen=True)
 class Crash:
-    """The engine died with this root cause: class name, regex in the message, function in the traceback."""
+    """The engine died with this root cause: class name, regex in the message, function in the traceback.
+
+    `engine` names the side of a pair that died. On its own it is for a report that gives no cause,
+    and matches any death of that side while it served.
+    """
 
     exception: str | None = None
     _: KW_ONLY
     match: str | None = None
     frame: str | None = None
+    engine: str | None = None
 
     def __post_init__(self) -> None:
-        if not (self.exception or self.match or self.frame):
+        if self.engine not in (None, "producer", "consumer"):
+            raise BadInput(f"Crash(engine={self.engine!r}): a pair's sides are 'producer' and 'consumer'")
+        if not (self.names_cause or self.engine):
             raise BadInput("Crash() would match every crash; give an exception name, match= or frame=")
         if self.exception is not None and not _is_dotted_name(self.exception):
             raise BadInput(
@@ -34,12 +41,21 @@ class Crash:
             raise BadInput(f"Crash(frame={self.frame!r}): give a function's name as the traceback prints it")
         _check_pattern("Crash", self.match)
 
+    @property
+    def names_cause(self) -> bool:
+        return bool(self.exception or self.match or self.frame)
+
     def matches(self, fault: Fault) -> bool:
-        return fault.kind is FaultKind.CRASH and fault.cause is not None and self.matches_cause(fault.cause)
+        if fault.kind is not FaultKind.CRASH or self.engine not in (None, fault.engine):
+            return False
+        if not self.names_cause:
+            return fault.phase == "serving"
+        return fault.cause is not None and self.matches_cause(fault.cause)
 
     def matches_cause(self, cause: Cause) -> bool:
         return (
-            (self.exception is None or self.exception.rpartition(".")[2] == cause.exception)
+            self.names_cause
+            and (self.exception is None or self.exception.rpartition(".")[2] == cause.exception)
             and (self.match is None or re.search(self.match, cause.message) is not None)
             and (self.frame is None or any(frame.function == self.frame for frame in cause.frames))
         )

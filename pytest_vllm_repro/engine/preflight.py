@@ -1,0 +1,123 @@
+"""A rig that starts no engine: it asks the build whether it would accept each command line."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.engine.cluster import Cluster
+from pytest_vllm_repro.engine.engine import Engine
+from pytest_vllm_repro.engine.environment import merge
+from pytest_vllm_repro.engine.launch import Launch
+from pytest_vllm_repro.engine.rig import Rig
+from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.engine.site import Command, Site
+from pytest_vllm_repro.engine.watch import TICK, Deadlines
+from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.hardware.lease import acquire
+from pytest_vllm_repro.hardware.requirement import Requirement
+from pytest_vllm_repro.support.errors import Blocked
+from pytest_vllm_repro.support.paths import PACKAGE_DIR
+
+__tracebackhide__ = True
+
+_GUEST_MODULE = "vllm_repro_preflight"
+
+
+@dataclass(frozen=True)
+class Answer:
+    stage: str
+    """How far it got: import, arguments or config."""
+    problem: str | None
+
+
+class PreflightOver(Exception):
+    """Ends the test where it would need a running engine."""
+
+    def __init__(self, problem: str | None) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+
+def open_site(
+    build: Build, needs: Requirement, holder: str, timeout: float, on_wait: Callable[[str], None]
+) -> Site:
+    """Takes one share of the CPU, and lets it stand for as many devices as the test asks for."""
+    lease = acquire(
+        Requirement(cpu=True), "cpu", holder=holder, timeout=timeout, on_wait=on_wait, release=build.release
+    )
+    lease.devices *= max(needs.count, 1)
+    return Site(build, lease)
+
+
+class _NoCluster:
+    def engine_env(self) -> dict[str, str]:
+        return {}
+
+
+class PreflightRig(Rig):
+    def __init__(self, site: Site, deadlines: Deadlines, for_gpu: bool, answers: dict[str, Answer]) -> None:
+        """`answers` is kept from test to test, since many ask for the same engine."""
+        super().__init__(site, deadlines)
+        self._device = "gpu" if for_gpu else "cpu"
+        self._answers = answers
+        self.commands: list[list[str]] = []
+
+    def cluster(self, nodes: int) -> Cluster:
+        return cast(Cluster, _NoCluster())
+
+    def serve(
+        self,
+        launch: Launch,
+        *,
+        cluster: Cluster | None = None,
+        devices: Sequence[Device] | None = None,
+        name: str | None = None,
+    ) -> Engine:
+        return Engine(self.start(launch, cluster=cluster, devices=devices, name=name))
+
+    def start(
+        self,
+        launch: Launch,
+        *,
+        cluster: Cluster | None = None,
+        devices: Sequence[Device] | None = None,
+        name: str | None = None,
+    ) -> Server:
+        command, _ = self.command(launch, cluster, devices, name or f"engine-{len(self.commands) + 1}")
+        self.commands.append([word.replace(f"{self.site.folder}/", "") for word in command.args])
+        question = json.dumps([self.site.build.id, self._device, cluster is None, launch.to_json()])
+        if question not in self._answers:
+            self._answers[question] = self._ask(command)
+        answer = self._answers[question]
+        if answer.stage == "import":
+            raise Blocked(f"this build's parser and config loader cannot be imported: {answer.problem}")
+        peer_follows = name == "producer" or launch.value("headless") is not None
+        if answer.problem is not None or not peer_follows:
+            raise PreflightOver(answer.problem)
+        return cast(Server, None)  # Nothing is done with it before its peer is started.
+
+    def _ask(self, command: Command) -> Answer:
+        # A folder of its own, so that nothing else of ours can shadow one of the build's modules.
+        folder = self.site.folder / f"{command.name}-preflight"
+        folder.mkdir()
+        shutil.copyfile(PACKAGE_DIR / "guest" / "preflight.py", folder / f"{_GUEST_MODULE}.py")
+        report = folder / "report.json"
+        env = merge(command.env, {"PYTHONPATH": str(folder)})
+        args = [str(report), self._device, *command.args]
+        running = self.site.start(replace(command, module=_GUEST_MODULE, args=args, env=env))
+        deadline = time.monotonic() + self.deadlines.start
+        while not any(end.root for end in running.tree.exits()) and time.monotonic() < deadline:
+            time.sleep(TICK)
+        running.tree.stop()
+        try:
+            return Answer(**json.loads(report.read_text(encoding="utf-8")))
+        except (OSError, ValueError):
+            last_words = running.log.read_text(encoding="utf-8", errors="replace")[-500:]
+            raise Blocked(
+                f"the build died, or took over {self.deadlines.start:g} s (--vllm-start-timeout), "
+                f"before it answered. Its last words: {last_words}"
+            ) from None
