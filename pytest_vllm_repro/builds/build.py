@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,28 @@ from pathlib import Path
 from packaging.version import Version
 
 from pytest_vllm_repro.builds.host import Platform
+from pytest_vllm_repro.builds.image_engine import ContainerEngine
 from pytest_vllm_repro.builds.spec import Spec, without_credentials
+
+
+@dataclass(frozen=True)
+class Image:
+    engine: ContainerEngine
+    name: str
+    id: str  # the digest of its contents, by which it is run, so that a tag cannot move under a test
+    digest: str | None  # REPOSITORY@sha256:..., for an image that came from a registry
+    env: dict[str, str] = field(compare=False)
+    own_folders: tuple[str, ...] = ()  # its Python and its vLLM, which no mount may hide
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {name: value for name, value in self.env.items() if name.startswith("VLLM_")}
+
+    def identity(self, spare_home: Path) -> dict[str, str]:
+        """Images are made for root. Another user has no home there, and no name, which torch asks for."""
+        if self.engine.rootless or os.geteuid() == 0:
+            return {"HOME": self.env.get("HOME", "/root")}
+        return {"HOME": str(spare_home), "USER": "vllm"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +60,7 @@ class Build:
     find_links: tuple[str, ...] = ()
     dependencies_as_of: str | None = None
     managed: bool = False  # ours, so engines may write bytecode into it
+    image: Image | None = None  # then `python` is a path inside it
 
     def requirements(self) -> str:
         """Every package, pinned: the `requirements.txt` that `install_script` reads."""
@@ -67,6 +90,7 @@ class Build:
         return "\n".join(lines) + "\n"
 
     def to_json(self) -> dict[str, object]:
+        image = self.image and {"id": self.image.id, "digest": self.image.digest, "env": self.image.settings}
         return {
             "id": self.id,
             "spec": self.spec.label,
@@ -76,6 +100,7 @@ class Build:
             "commit": self.commit,
             "committed": self.committed,
             "published": self.published,
+            **({"image": image} if image else {}),
         }
 
 

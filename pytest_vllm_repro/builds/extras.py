@@ -1,6 +1,8 @@
 """Further packages for a build, in a folder of their own."""
 
+import platform
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,6 +34,21 @@ def ensure_extras(build: Build, requirements: Sequence[str], progress: Callable[
     return site
 
 
+def target_options(build: Build) -> list[str]:
+    """How uv learns what the packages must suit. It cannot ask an interpreter inside an image."""
+    if build.image is None:
+        return [f"--python={build.python}"]
+    return [f"--python={sys.executable}", *image_target(build)]
+
+
+def image_target(build: Build) -> list[str]:
+    # Ubuntu 20.04, the oldest base of vLLM's images, has glibc 2.31.
+    return [
+        f"--python-version={build.python_version}",
+        f"--python-platform={platform.machine()}-manylinux_2_31",
+    ]
+
+
 def _parse(text: str) -> Requirement:
     learn_credentials(text)
     try:
@@ -45,18 +62,10 @@ def _install(build: Build, wanted: list[str], site: Path, doing: str) -> None:
     draft = site.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
+    compiled = [] if build.image else ["--compile-bytecode"]
     if missing := _missing(build, wanted, doing):
         run_uv(
-            [
-                "pip",
-                "install",
-                "--python",
-                build.python,
-                "--target",
-                draft,
-                "--no-deps",
-                "--compile-bytecode",
-            ],
+            ["pip", "install", *target_options(build), "--target", draft, "--no-deps", *compiled],
             requirements=missing,
             doing=doing,
         )
@@ -84,7 +93,7 @@ def _missing(build: Build, wanted: list[str], doing: str) -> list[str]:
         pins, excluded, output = Path(folder, "pins"), Path(folder, "excluded"), Path(folder, "output.txt")
         pins.write_text("".join(f"{name}=={kept[name]}\n" for name in kept.keys() - settled))
         excluded.write_text("\n".join(settled & {"vllm", *kept}))
-        command: list[str | Path] = ["pip", "compile", "-", "--python", build.python, "-o", output]
+        command: list[str | Path] = ["pip", "compile", "-", *target_options(build), "-o", output]
         command += ["--constraints", pins, "--excludes", excluded, "--no-header", "--no-annotate"]
         try:
             run_uv([*command, *as_of(build.dependencies_as_of)], requirements=wanted, doing=doing)

@@ -13,6 +13,7 @@ from pytest_vllm_repro.builds.direct import git_source, wheel_source
 from pytest_vllm_repro.builds.entry import Entry, Manifest, disk_full, entry_for, free_bytes, writing_to_cache
 from pytest_vllm_repro.builds.environment import make_environment
 from pytest_vllm_repro.builds.existing import existing_build
+from pytest_vllm_repro.builds.image import image_build
 from pytest_vllm_repro.builds.nightly import commit_source, release_source
 from pytest_vllm_repro.builds.probe import check_import, engine_env
 from pytest_vllm_repro.builds.releases import package_source
@@ -43,7 +44,7 @@ def ensure_build(spec: Spec, progress: Progress) -> Build:
         if spec.kind in _RESOLVERS:
             return _managed_build(spec, lambda text: progress(f"{spec.label}: {text}"))
         if spec.kind is Kind.IMAGE:
-            return _image_build(spec, progress)
+            return image_build(spec, lambda text: progress(f"{spec.label}: {text}"))
         return existing_build(spec, progress)
 
 
@@ -52,10 +53,6 @@ def check_spec(spec: Spec) -> None:
     if spec.kind in _RESOLVERS and not entries_of(spec):
         with contextlib.suppress(Blocked, OSError):
             _RESOLVERS[spec.kind](spec)
-
-
-def _image_build(spec: Spec, progress: Progress) -> Build:
-    raise Blocked(f"{spec.label}: images are not supported. Name a release or an environment.")
 
 
 def _managed_build(spec: Spec, progress: Progress) -> Build:

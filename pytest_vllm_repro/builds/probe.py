@@ -119,13 +119,9 @@ def check_import(python: Path, label: str, env: Mapping[str, str], *, managed: b
     except _NoAnswer as error:
         failure = details = str(error)
     else:
-        if details := answer["error"]:
-            where = answer["file"].rpartition("site-packages/")[2]
-            failure = f"{details.strip().splitlines()[0][:300].rstrip('.: ')} (in {where})"
-        elif unloaded := _KERNELS_UNLOADED.search(output):
-            failure = details = f"its kernels do not load: {unloaded[1]}"
-        else:
+        if (found := import_failure(answer, output)) is None:
             return
+        failure, details = found
     fixes = (f"{fix}, or name another build" for sign, fix in _FIXES if re.search(sign, details))
     fix = next(fixes, "Name another build" if managed else "Repair that environment")
     raise Blocked(
@@ -134,6 +130,16 @@ def check_import(python: Path, label: str, env: Mapping[str, str], *, managed: b
             f"To see it: {shlex.quote(str(python))} -c 'import vllm.entrypoints.cli.serve'"
         )
     )
+
+
+def import_failure(answer: dict[str, Any], output: str) -> tuple[str, str] | None:
+    """In one line and in full, from the probe's answer and what it printed."""
+    if details := answer["error"]:
+        where = answer["file"].rpartition("site-packages/")[2]
+        return f"{details.strip().splitlines()[0][:300].rstrip('.: ')} (in {where})", details
+    if unloaded := _KERNELS_UNLOADED.search(output):
+        return f"its kernels do not load: {unloaded[1]}", unloaded[1]
+    return None
 
 
 def _run(python: Path, action: str, needs: Mapping[str, str], managed: bool) -> tuple[dict[str, Any], str]:

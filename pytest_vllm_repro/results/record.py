@@ -15,6 +15,12 @@ class CauseRecord(TypedDict):
     process: NotRequired[str | None]
 
 
+class ImageRecord(TypedDict):
+    id: str  # sha256:...
+    digest: str | None  # REPOSITORY@sha256:..., for an image that came from a registry
+    env: dict[str, str]  # its own VLLM_* settings
+
+
 class BuildRecord(TypedDict):
     id: str | None  # null when the test ended before the build was installed
     spec: str
@@ -24,6 +30,7 @@ class BuildRecord(TypedDict):
     commit: NotRequired[str | None]
     committed: NotRequired[str | None]  # UTC time of the commit
     published: NotRequired[str | None]  # UTC time of the upload
+    image: NotRequired[ImageRecord]
 
 
 class HardwareRecord(TypedDict):
