@@ -17,6 +17,7 @@ from pytest_vllm_repro.engine.site import Command, Running, Site
 from pytest_vllm_repro.engine.supervised import Exit, reserve_ports, scratch_dir
 from pytest_vllm_repro.engine.watch import TICK
 from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.paths import GUEST_DIR
 from pytest_vllm_repro.support.redact import learn_secret
@@ -26,9 +27,9 @@ STARTED = "Ray runtime started"
 BOOTSTRAP_CONFIG = "provider: {type: local}"
 
 _OBJECT_STORE_BYTES = 300_000_000
-_VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
+VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
 _NODE_SERVICE = re.compile(r"raylet|gcs_server")
-_CPU_SETTINGS = {
+CPU_SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm",
@@ -87,7 +88,7 @@ class Cluster:
         for node in self.running:
             for process in node.tree.processes():
                 with suppress(psutil.Error):
-                    if _VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
+                    if VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
                         return True
         return False
 
@@ -97,9 +98,13 @@ class Cluster:
                 return f"Ray node {node.command.name} died, which says nothing about vLLM"
         return None
 
+    def worker_cause(self) -> Cause | None:
+        """A cause that is in a worker's log alone. On one host, Ray forwards it to the engine's in time."""
+        return None
+
     def killed_worker(self) -> str | None:
         for end in self._exits():
-            if _VLLM_WORKER.search(end.name) and end.code in (None, -signal.SIGKILL):
+            if VLLM_WORKER.search(end.name) and end.code in (None, -signal.SIGKILL):
                 return f"the Ray worker {end.name} (pid {end.pid}) was killed, and no log gives a reason"
         return None
 
@@ -128,8 +133,8 @@ class Cluster:
         (self.folder / "home").mkdir()
         (self.folder / "home" / "ray_bootstrap_config.yaml").write_text(BOOTSTRAP_CONFIG + "\n")
         if self.plugin:
-            _write_cpu_plugin(self.plugin)
-            env |= {**_CPU_SETTINGS, "PYTHONPATH": str(self.plugin)}
+            write_plugin(self.plugin, "ray_on_cpu", "platform", "platform_class")
+            env |= {**CPU_SETTINGS, "PYTHONPATH": str(self.plugin)}
         return env
 
     def _node_command(self, index: int, devices: Sequence[Device]) -> Command:
@@ -175,13 +180,10 @@ def _callers_caches() -> dict[str, str]:
     return {name: os.environ.get(name, str(path)) for name, path in usual.items()}
 
 
-def _write_cpu_plugin(folder: Path) -> None:
-    info = folder / "ray_on_cpu-1.0.dist-info"
+def write_plugin(folder: Path, package: str, kind: str, function: str) -> None:
+    """With `folder` on PYTHONPATH, vLLM finds that package of `guest/` as a plugin."""
+    info = folder / f"{package}-1.0.dist-info"
     info.mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: ray-on-cpu\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(
-        "[vllm.platform_plugins]\nray_on_cpu = ray_on_cpu:platform_class\n"
-    )
-    shutil.copytree(
-        GUEST_DIR / "ray_on_cpu", folder / "ray_on_cpu", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[vllm.{kind}_plugins]\n{package} = {package}:{function}\n")
+    shutil.copytree(GUEST_DIR / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))

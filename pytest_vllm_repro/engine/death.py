@@ -30,9 +30,15 @@ _LONGEST_WAIT_FOR_CAUSE = 5.0
 
 
 class DeathWatch:
-    def __init__(self, running: Running, killed_elsewhere: Callable[[], str | None]) -> None:
+    def __init__(
+        self,
+        running: Running,
+        killed_elsewhere: Callable[[], str | None],
+        cause_elsewhere: Callable[[], Cause | None] | None = None,
+    ) -> None:
         self._running = running
         self._killed_elsewhere = killed_elsewhere
+        self._cause_elsewhere = cause_elsewhere or (lambda: None)
         self._scanned = 0
         self._last_words_at: int | None = None
         self.healthy_until = 0
@@ -52,7 +58,7 @@ class DeathWatch:
                 "such as the kernel's OOM killer or a job scheduler"
             )
             return Fault(FaultKind.INTERFERENCE, summary, phase, log=log)
-        cause = reading.cause or _fatal_signal(first)
+        cause = reading.cause or _fatal_signal(first) or self._cause_elsewhere()
         if cause is None and (killed := self._killed_elsewhere()):
             return Fault(FaultKind.INTERFERENCE, killed, phase, log=log)
         if reading.rejected and cause:

@@ -40,7 +40,9 @@ class Watch:
         self._looking = threading.Lock()
         self._over = threading.Event()
         self.phase: Phase = "start"
-        self.death = DeathWatch(running, cluster.killed_worker if cluster else lambda: None)
+        self.death = DeathWatch(
+            running, cluster.killed_worker if cluster else lambda: None, cluster and cluster.worker_cause
+        )
         self.stacks = ""
         threading.Thread(target=self._run, name="vllm-watch", daemon=True).start()
 

@@ -56,6 +56,7 @@ class Plan:
     packages: tuple[str, ...]
     shared: Launch | None
     starts_engines: bool
+    wants_cluster: bool = False
 
     def lacks_flags(self, refusal: str) -> str | None:
         """The reason to skip, if vLLM's parser refused options that `needs_flags` names."""
@@ -86,6 +87,7 @@ def make_plan(item: pytest.Function) -> Plan:
         flags=sum(_read(item, "needs_flags", _needs_flags), ()),
         packages=sum(_read(item, "needs_packages", _needs_packages), ()),
         shared=shared,
+        wants_cluster="vllm_cluster" in item.fixturenames,
         starts_engines=role.bug is not None or not {"vllm_serve", "vllm_pair"}.isdisjoint(item.fixturenames),
     )
 

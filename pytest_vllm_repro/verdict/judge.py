@@ -12,6 +12,7 @@ from pytest_vllm_repro.verdict.symptoms import Crash, HttpError, Symptom
 _HOST_TROUBLE = re.compile(
     r"No space left on device|Disk quota exceeded|[Aa]ddress already in use|EADDRINUSE|Free memory on device"
     r"|Error in memory profiling|Available memory on node|device\(s\) is/are busy or unavailable"
+    r"|due to the node running low on memory"
 )
 _CONFIG_CHECKS = frozenset({"create_engine_config", "validate_parsed_serve_args", "from_cli_args"})
 _REFUSALS = frozenset({"ValidationError", "ValueError", "NotImplementedError"})

@@ -1,0 +1,1 @@
+"""Engines on a Ray cluster that the user runs (`--vllm-ray`)."""

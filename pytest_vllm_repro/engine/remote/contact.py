@@ -1,0 +1,104 @@
+"""First contact with the cluster, and making a build's Ray agree with its."""
+
+import importlib.metadata
+import re
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.extras import ensure_extras
+from pytest_vllm_repro.engine.remote.address import client_env
+from pytest_vllm_repro.engine.remote.link import Link, LinkError
+from pytest_vllm_repro.support.errors import Blocked
+
+_HELLO_SECONDS = 30  # most of it is for importing Ray on a busy host
+_OLDEST_RAY = ">=2.43"  # for vLLM's compiled graphs
+_REFUSED = re.compile(r"(?i)authenticat|token")
+
+
+@dataclass(frozen=True)
+class Contact:
+    address: str
+    ray: str
+    python: str
+    here: str
+    """The address of the node that pytest runs on."""
+
+    def ray_pin(self, build: Build) -> list[str]:
+        """What the build needs to join the cluster. Raises Blocked where that cannot be had."""
+        own = build.packages["ray"]
+        if self.python.split(".")[:2] != build.python_version.split(".")[:2]:
+            wanted = ".".join(self.python.split(".")[:2])
+            raise self.mismatch(build, f"Name an environment with Python {wanted}, or run pytest with it.")
+        if own != self.ray and not build.managed:
+            raise self.mismatch(build, f"Install ray=={self.ray} there, or name the cluster's environment.")
+        if not (accepted := _accepted_rays(build)).contains(self.ray, prereleases=True):
+            raise self.mismatch(build, f"That vLLM needs Ray {accepted}; start the cluster with such a Ray.")
+        return [] if own == self.ray else [f"ray=={self.ray}"]
+
+    def mismatch(self, build: Build, fix: str) -> Blocked:
+        return Blocked(
+            f"the cluster at {self.address} runs Ray {self.ray} on Python {self.python}, and "
+            f"{build.spec.label} has Ray {build.packages['ray']} on Python {build.python_version}. {fix}"
+        )
+
+    def join(self, build: Build, extras: Path | None) -> Link:
+        link = Link(build.python, extras, self.address)
+        try:
+            link.call("join", self.here)
+        except BaseException as error:
+            link.close()
+            if isinstance(error, LinkError):
+                raise Blocked(f"cannot join the Ray cluster at {self.address}: {error}") from None
+            raise
+        return link
+
+
+def make_contact(address: str, build: Build, progress: Callable[[str], None]) -> Contact:
+    extras = None
+    if build.managed and client_env(address).get("RAY_AUTH_MODE") == "token":
+        extras = _with_tokens(build, progress)
+    with closing(Link(build.python, extras, address)) as link:
+        try:
+            found = link.call("hello", timeout=_HELLO_SECONDS)
+        except LinkError as error:
+            raise Blocked(explain_refusal(address, str(error))) from None
+    if not found["here"]:
+        raise Blocked(
+            f"this host is not a node of the Ray cluster at {address}, and vLLM's driver has to be on one. "
+            f"Run pytest on one of {', '.join(found['nodes'])}, as the user and in the container that runs Ray."
+        )
+    return Contact(address, found["ray"], found["python"], min(found["here"]))
+
+
+def explain_refusal(address: str, error: str) -> str:
+    if _REFUSED.search(error):
+        return (
+            f"the Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, "
+            "to the one that the cluster was started with."
+        )
+    return (
+        f"no Ray head answered at {address} ({error}). Give the port of `ray start --head --port`, "
+        "usually 6379, and for a cluster with TLS set RAY_USE_TLS and RAY_TLS_*."
+    )
+
+
+def _with_tokens(build: Build, progress: Callable[[str], None]) -> Path | None:
+    knows_tokens = ">=2.52"
+    if SpecifierSet(knows_tokens).contains(build.packages["ray"], prereleases=True):
+        return None
+    return ensure_extras(build, [f"ray{knows_tokens}"], progress)
+
+
+def _accepted_rays(build: Build) -> SpecifierSet:
+    site = build.python.parent.parent / "lib" / f"python{build.python_version}" / "site-packages"
+    declared: Sequence[str] = ()
+    for found in importlib.metadata.distributions(name=build.distribution, path=[str(site)]):
+        declared = found.requires or ()
+    rays = [each for each in map(Requirement, declared) if each.name == "ray" and not each.marker]
+    return rays[0].specifier if rays and build.managed else SpecifierSet(_OLDEST_RAY)

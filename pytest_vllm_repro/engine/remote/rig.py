@@ -1,0 +1,168 @@
+"""A trial whose devices are the Ray cluster's, not this host's."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.extras import ensure_extras
+from pytest_vllm_repro.builds.spec import Kind
+from pytest_vllm_repro.engine.cluster import CPU_NOTE, Cluster
+from pytest_vllm_repro.engine.faults import Fault, FaultKind
+from pytest_vllm_repro.engine.launch import Launch
+from pytest_vllm_repro.engine.remote.cluster import Booking, RemoteCluster
+from pytest_vllm_repro.engine.remote.contact import Contact, make_contact
+from pytest_vllm_repro.engine.remote.nodes import Node, Survey, take_survey
+from pytest_vllm_repro.engine.rig import Rig
+from pytest_vllm_repro.engine.site import Command, Site
+from pytest_vllm_repro.engine.watch import Deadlines
+from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.hardware.lease import Lease
+from pytest_vllm_repro.hardware.locks import unusable
+from pytest_vllm_repro.hardware.requirement import Requirement
+from pytest_vllm_repro.hardware.tickets import open_ticket
+from pytest_vllm_repro.models import GeneratedModel
+from pytest_vllm_repro.support.errors import Blocked
+
+__tracebackhide__ = True
+
+_ELSEWHERE = "run this test without --vllm-ray"
+
+
+class Remote:
+    """What one pytest process knows of the cluster."""
+
+    def __init__(self, address: str, progress: Callable[[str], None]) -> None:
+        self._address = address
+        self._progress = progress
+        self._contact: Contact | Blocked | None = None
+        self._survey: Survey | None = None
+
+    def survey(self, build: Build) -> Survey:
+        if build.spec.kind is Kind.IMAGE:
+            raise Blocked(
+                f"{build.spec.label} cannot be put on a running Ray cluster. Start Ray in that image on each "
+                "node, and run pytest in one of those containers without --vllm."
+            )
+        if "ray" not in build.packages:
+            raise Blocked(f"{build.spec.label} has no Ray; install the cluster's version in that environment")
+        contact, _, extras = self._agree(build, ())
+        if self._survey is None:
+            with closing(contact.join(build, extras)) as link:
+                self._survey = take_survey(link, self._address, contact.here)
+        return self._survey
+
+    def open_rig(
+        self, build: Build, needs: Requirement, packages: Sequence[str], deadlines: Deadlines, patience: float
+    ) -> Rig:
+        survey = self.survey(build)
+        contact, packages, extras = self._agree(build, packages)
+        devices = _devices((survey.here, *survey.others), needs, build.platform, max(needs.count, 1))
+        with ExitStack() as undo:
+            lease = undo.enter_context(RayLease(devices[: max(needs.count, 1)]))
+            booking = Booking(contact, survey, needs, patience, self._progress)
+            rig = RemoteRig(Site(build, lease, packages, extras), deadlines, lease, booking)
+            undo.pop_all()
+        return rig
+
+    def _agree(self, build: Build, packages: Sequence[str]) -> tuple[Contact, list[str], Path | None]:
+        if self._contact is None:
+            try:
+                self._contact = make_contact(self._address, build, self._progress)
+            except Blocked as error:
+                self._contact = error  # so that a wrong token costs its seconds once
+        if isinstance(self._contact, Blocked):
+            raise Blocked(str(self._contact))
+        pin = self._contact.ray_pin(build)
+        try:
+            extras = ensure_extras(build, [*packages, *pin], self._progress) if packages or pin else None
+        except Blocked as error:
+            raise (self._contact.mismatch(build, str(error)) if pin else error) from None
+        return self._contact, [*packages, *pin], extras
+
+
+class RayLease(Lease):
+    """Locks no device, as Ray does that. It is there for the ports, folders and processes on this host."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        try:
+            ticket, alive = open_ticket("a test on a Ray cluster", 0)
+            ticket.save()
+            super().__init__(ticket, [alive], devices, {})
+        except OSError as error:
+            raise unusable(error) from error
+        self.cluster: RemoteCluster | None = None
+
+    def env(self, devices: Sequence[Device] | None = None) -> dict[str, str]:
+        return {}
+
+    def trouble(self) -> str | None:
+        return self.cluster and self.cluster.trouble()
+
+
+class RemoteRig(Rig):
+    def __init__(self, site: Site, deadlines: Deadlines, lease: RayLease, booking: Booking) -> None:
+        super().__init__(site, deadlines)
+        self._lease = lease
+        self._booking = booking
+
+    def cluster(self, nodes: int) -> Cluster:
+        if self.clusters:
+            raise Blocked(f"with --vllm-ray a test gets one cluster; {_ELSEWHERE}")
+        build, booking = self.site.build, self._booking
+        cluster = self._lease.cluster = RemoteCluster(self.site, "ray-1", nodes, booking)
+        self.clusters.append(cluster)
+        cluster.start(self.deadlines.start)
+        share = len(self._lease.devices) // nodes
+        self._lease.devices = _devices(cluster.members, booking.needs, build.platform, share)
+        members = ", ".join(node.ip for node in cluster.members)
+        self.notes.append(f"ran on the nodes {members} of a cluster with Ray {booking.contact.ray}")
+        if build.platform == "cpu":
+            self.notes.append(CPU_NOTE)
+        for node in cluster.members:
+            if node.settings:
+                self.notes.append(f"workers on {node.ip} inherit from its Ray: {', '.join(node.settings)}")
+        return cluster
+
+    def command(
+        self, launch: Launch, cluster: Cluster | None, devices: Sequence[Device] | None, name: str
+    ) -> tuple[Command, int]:
+        if not isinstance(cluster, RemoteCluster):
+            raise Blocked(f"an engine without cluster= would use GPUs that Ray has not granted; {_ELSEWHERE}")
+        if any(not server.stopped for server in self.servers):
+            raise Blocked(
+                f"with --vllm-ray a cluster runs one engine at a time; stop the first, or {_ELSEWHERE}"
+            )
+        if reason := escapes_reservation(launch):
+            raise Blocked(f"with {reason}, vLLM would not keep to the GPUs that Ray granted; {_ELSEWHERE}")
+        command = super().command(launch, cluster, devices, name)
+        if isinstance(launch.model, GeneratedModel):
+            cluster.send(self.site.folder / name / "model")
+        elif os.path.exists(launch.model):
+            cluster.require_path(launch.model)
+        return command
+
+    def fault(self) -> Fault | None:
+        """A test's own client can fail of a lost node while the engine still lives."""
+        if super().fault() is None and self.servers and (trouble := self._lease.trouble()):
+            self.alarm.sound(lambda: Fault(FaultKind.INTERFERENCE, trouble))
+        return self.alarm.fault
+
+
+def escapes_reservation(launch: Launch) -> str | None:
+    if launch.value("distributed_executor_backend") not in (None, "ray"):
+        return "another executor than Ray's"
+    if launch.value("data_parallel_size") not in (None, "1") or "-dp" in launch.args:
+        return "data parallelism"
+    return "VLLM_PLUGINS set" if "VLLM_PLUGINS" in launch.env else None
+
+
+def _devices(nodes: Sequence[Node], needs: Requirement, platform: str, each: int) -> tuple[Device, ...]:
+    """Which of a node's GPUs Ray grants shows only in the workers, so these stand for their kind."""
+    return tuple(
+        replace(device, uuid=f"{node.ip}/{number}")
+        for node in nodes
+        for number, device in enumerate(node.devices(needs, platform)[:each])
+    )
