@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -12,8 +11,18 @@ from typing import Any
 import httpx
 from measure import fail
 
+from pytest_vllm_repro.results.anonymous import without_paths
 from pytest_vllm_repro.results.columns import timestamp
-from pytest_vllm_repro.results.store import RESULTS_FILE
+from pytest_vllm_repro.results.matrix import build_matrix
+from pytest_vllm_repro.results.render.data import render_json
+from pytest_vllm_repro.results.render.html import render_html
+from pytest_vllm_repro.results.render.markdown import render_markdown
+from pytest_vllm_repro.results.render.spreadsheet import render_csv
+from pytest_vllm_repro.results.render.table import inert
+from pytest_vllm_repro.results.report import make_report
+from pytest_vllm_repro.results.store import RESULTS_FILE, read_records
+from pytest_vllm_repro.results.text import one_line
+from pytest_vllm_repro.support.errors import BadInput
 
 HOME = Path(os.environ["RUNNER_TEMP"], "vllm-repro")
 HISTORY, SITE = HOME / "history", HOME / "site"
@@ -59,17 +68,20 @@ def drop_old_evidence() -> None:
                 shutil.rmtree(evidence)
 
 
-def matrix(output: Path) -> None:
-    command = [Path(sys.executable).with_name("vllm-repro"), "matrix", HISTORY, "--hide-paths", "-o", output]
-    if subprocess.run([*command, f"--title={os.environ['TITLE']}"]).returncode:
-        fail("The results could not be merged; the cause is above.")
-
-
 def render() -> None:
-    for output in (SITE / "index.html", SITE / "matrix.json", SITE / "matrix.csv", HOME / "summary.md"):
-        matrix(output)
+    stored = read_records([HISTORY], lambda problem: print(inert(f"warning: {one_line(problem)}")))
+    try:
+        report = make_report(build_matrix(map(without_paths, stored)))
+    except BadInput as error:
+        fail(str(error) if HISTORY.exists() else "No job uploaded results, and there are no earlier ones.")
+    SITE.mkdir(exist_ok=True)
+    (SITE / "index.html").write_bytes(
+        render_html(report, title=os.environ["TITLE"], private_paths=True).encode()
+    )
+    (SITE / "matrix.json").write_bytes(render_json(report).encode())
+    (SITE / "matrix.csv").write_bytes(render_csv(report).encode())
     drop_old_evidence()
-    text = (HOME / "summary.md").read_bytes()
+    text = render_markdown(report).encode()
     if len(text) > LONGEST_SUMMARY:
         text = text[:LONGEST_SUMMARY].rpartition(b"\n")[0] + b"\n\nThe rest is on the page.\n"
     with open(os.environ["GITHUB_STEP_SUMMARY"], "ab") as summary:

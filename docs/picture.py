@@ -1,0 +1,15 @@
+"""Takes the README's picture of the published matrix. `make docs-matrix` runs it."""
+
+import sys
+from pathlib import Path
+
+from tests.results.chromium import PROGRAM, chromium
+
+PAGE = Path(__file__).resolve().with_name("matrix.html")
+
+if not PROGRAM:
+    sys.exit("The picture needs chromium on PATH.")
+with chromium() as browser:
+    page = browser.new_page(viewport={"width": 1320, "height": 4000}, device_scale_factor=1.5)
+    page.goto(PAGE.as_uri())
+    page.locator("main").screenshot(path=PAGE.with_suffix(".png"))
