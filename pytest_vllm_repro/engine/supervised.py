@@ -26,7 +26,7 @@ from pytest_vllm_repro.hardware.ports import reserve_ports
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.paths import PACKAGE_DIR
 
-__all__ = ["Exit", "Supervised", "reserve_ports", "scratch_dir"]
+__all__ = ["Exit", "Supervised", "cleanup_journal", "reserve_ports", "scratch_dir"]
 
 _KEEPER = "import sys; sys.path.append(sys.argv[1]); from guest.keeper import main; main()"
 _START_SECONDS = 60
@@ -51,6 +51,11 @@ def scratch_dir(lease: Lease) -> Path:
     except OSError as error:
         raise Blocked(f"cannot make a scratch folder: {error}") from error
     return Path(folder)
+
+
+def cleanup_journal(lease: Lease, commands: Sequence[Sequence[str]]) -> Journal:
+    """Once it is saved, the commands run when it is swept: at the latest when the lease ends."""
+    return _new_journal(lease, None, commands)
 
 
 class Supervised:

@@ -69,6 +69,14 @@ def usage(uuid: str) -> Usage | None:
     return Usage(used=max(used - own, 0), pids=tuple(pid for pid, size in holding.items() if size))
 
 
+def render_node(uuid: str) -> str | None:
+    """The file through which a container reaches this device."""
+    import amdsmi
+
+    minor = _optional(lambda: amdsmi.amdsmi_get_gpu_enumeration_info(_handles[uuid])["drm_render"])
+    return f"/dev/dri/renderD{minor}" if isinstance(minor, int) else None
+
+
 def _card(amdsmi: Any, position: int, handle: Any) -> _Card:
     numbering = _optional(lambda: amdsmi.amdsmi_get_gpu_enumeration_info(handle)) or {}
     hip_id = numbering["hip_id"] if isinstance(numbering.get("hip_id"), int) else position

@@ -59,7 +59,11 @@ def amdsmi_get_gpu_driver_info(handle):
 
 def amdsmi_get_gpu_enumeration_info(handle):
     # HIP's order need not be amdsmi's; here it is the reverse.
-    return {"hip_id": len(_lines()) - 1 - handle, "hip_uuid": f"GPU-{handle:016x}"}
+    return {
+        "hip_id": len(_lines()) - 1 - handle,
+        "hip_uuid": f"GPU-{handle:016x}",
+        "drm_render": 128 + handle,
+    }
 
 
 def amdsmi_get_gpu_memory_total(handle, kind):
