@@ -12,10 +12,13 @@ An action is given as a request's prompt, or for start-up in STANDIN_START:
     mute                   from now on every generation gets a 500
     orphan                 leaves a child in a session of its own, and a shared-memory segment
     flood:MB               writes that much log, invalid UTF-8 included
+    leak:KIB               keeps that much more memory
     sleep:SECONDS          waits
     broken                 (start-up) every route answers 500
 
 Several actions are joined with `;`. STANDIN_PROBE is the action for the plugin's own "Hello".
+STANDIN_LOAD is the action for a prompt of token ids; a pair has STANDIN_KV_PRODUCER and STANDIN_KV_CONSUMER.
+A consumer logs a transfer for each, unless STANDIN_NO_KV is set.
 """
 
 import argparse
@@ -117,6 +120,8 @@ def act(action):
     elif name == "flood":
         for _ in range(int(values[0])):
             os.write(1, (b"INFO [loggers.py:1] chatter \xff\xfe".ljust(127) + b"\n") * 8192)
+    elif name == "leak":
+        kept.append(b"x" * 1024 * int(values[0]))
     elif name == "sleep":
         time.sleep(float(values[0]))
     return 200
@@ -138,6 +143,11 @@ class Handler(BaseHTTPRequestHandler):
         if key and self.headers["Authorization"] != f"Bearer {key}":
             return self.answer(401, '{"error": "Unauthorized"}')
         actions = os.environ.get("STANDIN_PROBE", "") if prompt == "Hello" else str(prompt)
+        if isinstance(prompt, list):
+            role = json.loads(state["args"].kv_transfer_config or "{}").get("kv_role", "load")
+            actions = os.environ.get(f"STANDIN_{role.upper()}", "")
+            if role == "kv_consumer" and "STANDIN_NO_KV" not in os.environ:
+                log("EngineCore", "INFO", "example_connector.py:164", "Inject KV cache of 128 tokens")
         status = 500 if state["mute"] else max(map(act, actions.split(";")))
         if status != 200:
             return self.answer(status, '{"error": {"message": "a handled error"}}')
@@ -159,7 +169,8 @@ def main():
     parser.add_argument("words", nargs=2)
     for flag in (
         "host port served-model-name load-format max-model-len gpu-memory-utilization api-key seed "
-        "speculative-config tensor-parallel-size pipeline-parallel-size distributed-executor-backend"
+        "speculative-config tensor-parallel-size pipeline-parallel-size distributed-executor-backend "
+        "kv-transfer-config"
     ).split():
         parser.add_argument(f"--{flag}")
     for flag in ("enforce-eager", "disable-log-stats"):

@@ -1,0 +1,56 @@
+"""The shipped cases on the hosts of the reports: what is selected, and why the rest is skipped."""
+
+import pytest
+
+from pytest_vllm_repro.cli.pytest_runs import catalogue
+from pytest_vllm_repro.hardware.inventory import inventory
+from tests.gpu_hosts import GpuHost
+
+ONE_GPU, TWO_GPUS = "4xA30 RTX-PRO-6000 GB10 H100 8xMI300X", "4xA30 8xMI300X"
+ONE_NVIDIA = "4xA30 RTX-PRO-6000 GB10 H100"
+SELECTED_ON = {
+    "test_disagg_buffer_oom.py::test_prefills_that_nobody_collects": TWO_GPUS,
+    "test_disagg_prefill.py::test_as_reported": "8xMI300X",
+    "test_disagg_prefill.py::test_one_gpu_each": TWO_GPUS,
+    "test_json_object_false.py::test_json_object_false": ONE_GPU,
+    "test_memory_growth.py::test_memory_settles": ONE_GPU,
+    "test_mtp_flashinfer.py::test_as_reported": "RTX-PRO-6000",
+    "test_mtp_flashinfer.py::test_three_draft_tokens": ONE_NVIDIA,
+    "test_mxfp4_lm_head.py::test_as_reported": "",
+    "test_mxfp4_lm_head.py::test_half_vocabulary": ONE_NVIDIA,
+    "test_mxfp4_lm_head.py::test_one_gpu": "GB10",
+    "test_ngram_cpu_startup.py::test_ngram_speculation": "",
+    "test_nvfp4_exclamation.py::test_answers_are_words": "RTX-PRO-6000 GB10",
+    "test_ray_pp.py::test_four_nodes_as_reported": TWO_GPUS,
+}
+FOUND = {
+    "4xA30": "found 4 x NVIDIA A30 (8.0)",
+    "RTX-PRO-6000": "found 1 x NVIDIA RTX PRO 6000 Blackwell Server Edition (12.0)",
+    "GB10": "found 1 x NVIDIA GB10 (12.1)",
+    "H100": "found 1 x NVIDIA H100 80GB HBM3 (9.0)",
+    "8xMI300X": "found 8 x AMD Instinct MI300X",
+}
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return catalogue()
+
+
+@pytest.mark.parametrize("host", FOUND)
+def test_selection_on_each_reported_host(host, shipped, tmp_path, monkeypatch):
+    GpuHost(host, tmp_path / "host").activate(monkeypatch)
+    platform = "rocm" if "MI300X" in host else "cuda"
+    reasons = {test.test: (test.needs, test.needs.unmet(inventory(), platform)) for test in shipped.tests}
+    selected = {test for test in SELECTED_ON if reasons[test][1] is None}
+    assert selected == {test for test, hosts in SELECTED_ON.items() if host in hosts.split()}
+    for needs, reason in reasons.values():
+        if reason is not None:
+            assert reason.startswith(f"needs {needs.describe()}")
+            assert needs.count == 0 or FOUND[host].rstrip(")") in reason
+
+
+def test_every_bug_explains_itself_and_has_a_trigger(shipped):
+    assert {test.case for test in shipped.tests if test.role == "trigger"} == set(shipped.bugs)
+    assert all(len(doc.splitlines()) >= 3 for doc in shipped.docs.values())
+    assert len({bug.url for bug in shipped.bugs.values()}) == len(shipped.bugs)
