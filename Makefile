@@ -2,6 +2,8 @@ PYTHON ?= python3
 RESULTS ?= vllm-results
 BIN := .venv/bin
 READY := .venv/ready
+# The tests start pytest hundreds of times, and each would compile it afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fast test-real lint lint-workflows docs-matrix
 
