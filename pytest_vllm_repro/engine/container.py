@@ -51,7 +51,7 @@ class ContainerTree(Supervised):
         super().__init__(argv, env=env, log=log, lease=lease, scratch=scratch, cwd=cwd)
 
     def _start_keeper(self, plan: dict[str, Any], descriptors: Sequence[int]) -> int:
-        """No descriptor passes into a container. The lease's holder keeps the locks until the tree is gone."""
+        """No descriptor passes into a container. The lease's holder keeps the locks for the tree."""
         image, engine = self._image, self._image.engine
         options = [
             f"--name={self._name}",

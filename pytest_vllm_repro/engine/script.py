@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jinja2
 
+from pytest_vllm_repro.engine import container_script
 from pytest_vllm_repro.engine.client import Exchange
 from pytest_vllm_repro.engine.cluster import BOOTSTRAP_CONFIG, STARTED
 from pytest_vllm_repro.engine.rig import Rig
@@ -20,15 +21,10 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 def repro_script(rig: Rig, title: str) -> str:
     shell = _Shell(rig)
-    template = jinja2.Template(
-        Path(__file__).with_name("repro.sh.j2").read_text(encoding="utf-8"),
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        undefined=jinja2.StrictUndefined,
-        comment_start_string="{##",
-    )
-    return template.render(
+    image = rig.site.build.image
+    return _template("repro.sh.j2").render(
+        image_setup=image
+        and _template("repro_image.sh.j2").render(container_script.template_values(rig.site, image)).rstrip(),
         title=" ".join(title.split()),
         rig=rig,
         install=rig.site.build.install_script().rstrip(),
@@ -37,6 +33,17 @@ def repro_script(rig: Rig, title: str) -> str:
         requests=list(_requests(rig.exchanges())),
         bootstrap_config=shlex.quote(BOOTSTRAP_CONFIG),
         ray_started=shlex.quote(STARTED),
+    )
+
+
+def _template(name: str) -> jinja2.Template:
+    return jinja2.Template(
+        Path(__file__).with_name(name).read_text(encoding="utf-8"),
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+        comment_start_string="{##",
     )
 
 
@@ -50,17 +57,24 @@ class _Shell:
                 self._places[str(cluster.plugin)] = f'"$HERE"/{cluster.name}/plugin'
             self._places[str(cluster.folder)] = f'"$WORK"/{cluster.name}'
         self._places[str(rig.site.folder)] = '"$HERE"'
+        self._site = rig.site
+        if rig.site.extras:
+            self._places[str(rig.site.extras)] = '"$HERE"/extras'
         self._place = re.compile(f"({'|'.join(map(re.escape, self._places))})")
         leased = rig.site.lease.env().get(_VISIBILITY[0], "")
         self._renumbered = {device: str(index) for index, device in enumerate(leased.split(",")) if device}
 
     def start(self, command: Command) -> str:
+        image = self._site.build.image
+        env = container_script.script_env(self._site, image, command) if image else command.env
         settings = [
             f"{name}={self._value(name, value)}"
-            for name, value in command.env.items()
+            for name, value in env.items()
             if not _HOST_VARIABLES.fullmatch(name)
         ]
         lines = [f"start {command.name} env", *settings, f'"$PYTHON" -m {command.module}']
+        if image:
+            lines[1:] = container_script.run_lines(image, command, settings)
         for word in command.args:
             if word.startswith("--"):
                 lines.append(self._quote(word))
