@@ -55,11 +55,20 @@ def test_mp_executor_across_nodes(vllm_serve):
 
 @pytest.mark.bug(BUG)
 @pytest.mark.gpu(count=4, cpu=True)
-def test_four_nodes_as_reported(vllm_serve, vllm_cluster):
+def test_four_nodes_out_of_order(vllm_serve, vllm_cluster):
     engine = vllm_serve(
         models.llama(num_hidden_layers=32),
         pipeline_parallel_size=4,
         cluster=vllm_cluster(nodes=4),
         env={"VLLM_RAY_BUNDLE_INDICES": "1,0,2,3"},
     )
+    assert engine.complete("Hello", max_tokens=4).status_code == 200
+
+
+@pytest.mark.bug(BUG, flaky=True)
+@pytest.mark.gpu(count=4, cpu=True)
+def test_four_nodes_as_reported(vllm_serve, vllm_cluster):
+    """No order is forced, so it takes chance: repeat it with --vllm-trials."""
+    model = models.llama(num_hidden_layers=32)
+    engine = vllm_serve(model, pipeline_parallel_size=4, cluster=vllm_cluster(nodes=4))
     assert engine.complete("Hello", max_tokens=4).status_code == 200

@@ -11,10 +11,12 @@ _VALUES = {
     "vllm_trials": ("N", "1", "run each test N times with fresh engines; one hit is `reproduced`"),
     "vllm_start_timeout": ("SECONDS", "900", "how long an engine may take to start serving"),
     "vllm_hang_timeout": ("SECONDS", "60", "how long a request may wait with no token produced"),
+    "vllm_ray": ("HOST:PORT", "", "serve vllm_cluster from this running Ray cluster, not a private one"),
     "vllm_lease_timeout": ("SECONDS", "3600", "how long a test may wait for its devices"),
 }
 _SWITCHES = {
     "vllm_require_hardware": "fail the run if no engine test ran",
+    "vllm_warm": "fork engines from a process that has imported vLLM; what fails that way is retried cold",
     "vllm_preflight": "start nothing: ask each build whether it accepts each test's command line and model",
 }
 _BUILDS_HELP = (
@@ -24,7 +26,7 @@ _BUILDS_HELP = (
 
 MARKERS = (
     "gpu(count=1, capability=None, memory_gib=None, vendor=None, cpu=False): the devices that a vLLM test needs",
-    "bug(bug, affects=None): this vLLM test triggers the bug",
+    "bug(bug, affects=None, flaky=False): this vLLM test triggers the bug",
     "control(bug): the bug's set-up without its trigger; must be clean on every build",
     "workaround(bug, advice): a control that a user could adopt",
     "vllm(model, *args, env=None, **flags): the engine that the vllm_engine fixture provides",
@@ -49,6 +51,7 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption("--vllm-catalogue", help=SUPPRESS)
     group.addoption("--vllm-only", action="append", default=[], help=SUPPRESS)
     group.addoption("--vllm-run", help=SUPPRESS)
+    group.addoption("--vllm-warm-pool", help=SUPPRESS)
 
 
 def option_name(name: str) -> str:
@@ -61,4 +64,4 @@ def setting(config: pytest.Config, name: str) -> Any:
 
 
 def asks_for_engines(config: pytest.Config) -> bool:
-    return any(setting(config, name) for name in ("vllm", *_SWITCHES)) or config.getoption("vllm_catalogue")
+    return any(setting(config, name) for name in ("vllm", "vllm_ray", *_SWITCHES)) or config.getoption("vllm_catalogue")

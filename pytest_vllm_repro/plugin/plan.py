@@ -30,6 +30,7 @@ class Role:
     bug: Bug | None = None
     affects: tuple[str, ...] = ()
     advice: str | None = None
+    flaky: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,8 +119,9 @@ def _role(item: pytest.Item) -> Role:
     return roles[0] if roles else Role()
 
 
-def _trigger(bug: Bug, affects: Releases | None = None) -> Role:
-    return Role("trigger", _checked(bug), bug.affects if affects is None else parse_releases(affects))
+def _trigger(bug: Bug, affects: Releases | None = None, flaky: bool = False) -> Role:
+    ranges = _checked(bug).affects if affects is None else parse_releases(affects)
+    return Role("trigger", _checked(bug), ranges, flaky=bool(flaky) or bug.flaky)
 
 
 def _control(bug: Bug) -> Role:

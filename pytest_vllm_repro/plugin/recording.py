@@ -35,6 +35,7 @@ class Run:
     judgement: Judgement
     evidence: str | None = None
     reports: Sequence[pytest.TestReport] = ()
+    notes: Sequence[str] = ()
 
 
 def evidence_name(item: pytest.Item, trial: Trial) -> str:
@@ -91,7 +92,7 @@ def make_record(
         "seconds": round((datetime.now(started.tzinfo) - started).total_seconds(), 2),
         "evidence": deciding.evidence,
         "run": settings.run_id,
-        "bug": {"title": role.bug.title, "url": role.bug.url, "flaky": role.bug.flaky} if role.bug else None,
+        "bug": {"title": role.bug.title, "url": role.bug.url, "flaky": role.flaky} if role.bug else None,
         "advice": role.advice,
         "expected": expected,
         "fault": fault.kind.value if fault else None,
@@ -132,6 +133,7 @@ def _notes(runs: Sequence[Run], deciding: Run) -> list[str]:
         if ignored := ignored_variables():
             notes.append(f"not passed on from the caller's environment: {', '.join(ignored)}")
     for number, run in enumerate(runs, 1):
+        notes += run.notes
         if run is not deciding and run.judgement.verdict in (Verdict.BLOCKED, Verdict.FAILED):
             notes.append(shorten(f"trial {number}: {run.judgement.verdict}: {run.judgement.reason}", 300))
     return list(dict.fromkeys(notes))

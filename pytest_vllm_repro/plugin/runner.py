@@ -16,6 +16,7 @@ from pytest_vllm_repro.plugin.recording import Run, evidence_name, make_record, 
 from pytest_vllm_repro.plugin.settings import Settings
 from pytest_vllm_repro.plugin.trial import Trial
 from pytest_vllm_repro.plugin.workers import leave_will, take_will
+from pytest_vllm_repro.results.text import shorten
 from pytest_vllm_repro.support.errors import ReproError
 from pytest_vllm_repro.verdict.bug import Bug
 from pytest_vllm_repro.verdict.expectation import Expectation, expectation, outcome
@@ -23,6 +24,7 @@ from pytest_vllm_repro.verdict.judge import Judgement, Verdict, deciding
 
 __tracebackhide__ = True
 
+_WARM_ATTEMPT = "warm-attempt"
 _WORKER_DIED = Judgement(Verdict.BLOCKED, "the xdist worker died while it ran this test")
 
 
@@ -60,7 +62,7 @@ class Runner:
         runs = []
         for number in range(1, self._settings.trials + 1):
             is_last = number == self._settings.trials
-            runs.append(self._run_trial(item, nextitem if is_last else item.parent, number))  # type: ignore[arg-type]
+            runs.append(self._run_settled(item, nextitem if is_last else item.parent, number))  # type: ignore[arg-type]
             verdict, rig = runs[-1].judgement.verdict, runs[-1].trial.opened
             if not is_last and (verdict is Verdict.SKIPPED or not (rig and rig.servers)):
                 # Without an engine there is no chance in it. What the next test does not share must still go.
@@ -68,9 +70,20 @@ class Runner:
                 break
         return runs
 
-    def _run_trial(self, item: pytest.Function, nextitem: pytest.Item | None, number: int) -> Run:
+    def _run_settled(self, item: pytest.Function, nextitem: pytest.Item | None, number: int) -> Run:
+        first = self._run_trial(item, nextitem, number, warm=self._settings.warm)
+        if not _needs_cold_retry(first):
+            return first
+        self._bench.clear()
+        retry = self._run_trial(item, nextitem, number, warm=False)
+        warm = f"{first.judgement.verdict}: {shorten(first.judgement.reason or '', 300)}"
+        return replace(retry, notes=[f"retried cold after a warm start ({_WARM_ATTEMPT}/) was {warm}"])
+
+    def _run_trial(
+        self, item: pytest.Function, nextitem: pytest.Item | None, number: int, *, warm: bool
+    ) -> Run:
         """`nextitem` tells pytest which fixtures may stay; the test's parent keeps all but the test's own."""
-        trial = item.stash[TRIAL] = Trial(item.stash[PLAN], self._bench)
+        trial = item.stash[TRIAL] = Trial(item.stash[PLAN], self._bench, warm=warm)
         try:
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
             run = Run(trial, trial.judgement or _never_judged(reports), None, reports)
@@ -82,6 +95,8 @@ class Runner:
 
     def _with_evidence(self, item: pytest.Function, run: Run, number: int) -> Run:
         name = evidence_name(item, run.trial) + (f"/trial-{number}" if self._settings.trials > 1 else "")
+        if _needs_cold_retry(run):
+            name += f"/{_WARM_ATTEMPT}"
         try:
             write_evidence(self._settings.run_folder / name, run.trial, run.judgement)
         except OSError as error:
@@ -101,7 +116,7 @@ class Runner:
         counts_as = outcome(
             run.judgement.verdict,
             expected,
-            flaky=role.bug is not None and role.bug.flaky,
+            flaky=role.flaky,
             mask_expected=mask is not None
             and expectation(mask.affects, build, self._settings.expect) == "bug",
         )
@@ -144,7 +159,17 @@ class Runner:
         return judgement
 
     def pytest_sessionfinish(self) -> None:
-        self._bench.clear()
+        self._bench.close()
+
+
+def _needs_cold_retry(run: Run) -> bool:
+    """The warm start itself may be to blame for anything but the bug."""
+    rig = run.trial.opened
+    return (
+        run.judgement.verdict in (Verdict.FAILED, Verdict.BLOCKED)
+        and rig is not None
+        and rig.started == "warm"
+    )
 
 
 def _never_judged(reports: list[pytest.TestReport]) -> Judgement:
