@@ -65,8 +65,9 @@ def legend(report: Report) -> list[tuple[str, str]]:
 
 
 def devices_text(devices: Devices) -> str:
-    name = devices.name or "device"
-    what = f"{devices.number} x {name}" if devices.number else devices.name
+    what = devices.name
+    if devices.number:
+        what = f"{devices.number} x {what}" if what else count(devices.number, "device")
     parts = (what, devices.driver and f"driver {devices.driver}", devices.cuda and f"CUDA {devices.cuda}")
     return one_line(", ".join(filter(None, parts)))
 
@@ -74,7 +75,7 @@ def devices_text(devices: Devices) -> str:
 def hardware_text(used: Sequence[Devices]) -> str:
     """One entry for each kind of machine, with the most devices that a test had."""
     most = {devices._replace(number=None): devices for devices in sorted(used, key=lambda d: d.number or 0)}
-    return "; ".join(filter(None, map(devices_text, most.values())))
+    return "; ".join(devices_text(devices) for devices in most.values() if devices.name or devices.driver)
 
 
 def why(outcome: Outcome) -> str:
