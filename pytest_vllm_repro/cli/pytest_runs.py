@@ -1,6 +1,8 @@
 """Commands reach cases by running pytest and reading what it wrote."""
 
+import atexit
 import ctypes
+import functools
 import json
 import os
 import signal
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from pytest_vllm_repro.cli.output import say
+from pytest_vllm_repro.engine.warm import Pool
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.results.record import Record, RoleName
 from pytest_vllm_repro.results.store import RESULTS_FILE, new_run_id, read_records
@@ -88,6 +91,7 @@ def run_tests(
         f"--vllm-results={results.absolute()}",
         f"--vllm-run={run_id}",
         f"--vllm-trials={trials}",
+        *(["--vllm-warm", f"--vllm-warm-pool={_warm_pool()}"] if warm else []),
         *options,
     ]
     status, output = _run(command, quiet=quiet)
@@ -96,6 +100,14 @@ def run_tests(
         error = BadInput if status in (PYTEST_INTERRUPTED, PYTEST_USAGE_ERROR) else Blocked
         raise error(f"pytest ran no test:\n{output}")
     return records
+
+
+@functools.cache
+def _warm_pool() -> Pool:
+    """This command's own, so that one parent serves all of its pytest runs."""
+    pool = Pool.create()
+    atexit.register(pool.close)
+    return pool
 
 
 def records_of_run(folder: Path) -> list[Record]:

@@ -108,6 +108,8 @@ class Rig:
 
     @property
     def started(self) -> Literal["cold", "warm"] | None:
+        if any(server.running.is_warm for server in self.servers):
+            return "warm"
         return "cold" if self.servers else None
 
     @property

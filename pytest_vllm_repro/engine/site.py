@@ -1,15 +1,23 @@
 """Where a test's processes run: one build, on leased devices, with a private folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.extras import ensure_extras
+from pytest_vllm_repro.engine.container import ContainerTree
+from pytest_vllm_repro.engine.container_environment import container_environment
 from pytest_vllm_repro.engine.environment import ALWAYS, inherited_environment, merge
+from pytest_vllm_repro.engine.serve_command import SERVE_MODULE
 from pytest_vllm_repro.engine.supervised import Supervised, scratch_dir
+from pytest_vllm_repro.engine.warm import Parents, WarmTree
 from pytest_vllm_repro.hardware.lease import Lease
 from pytest_vllm_repro.support.paths import cache_dir
+
+_FOR_IMAGES = ("TMPDIR", "PYTHONPATH")
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,10 @@ class Running:
     log: Path
     environment: dict[str, str]
 
+    @property
+    def is_warm(self) -> bool:
+        return isinstance(self.tree, WarmTree) and self.tree.why_cold is None
+
 
 @dataclass
 class Site:
@@ -39,11 +51,20 @@ class Site:
     packages: Sequence[str] = ()
     extras: Path | None = None
     """The folder that holds `packages`."""
+    parents: Parents | None = None
+    """With these, engines start warm where they can."""
+    progress: Callable[[str], None] = field(default=lambda text: None, kw_only=True)
     folder: Path = field(init=False)
     """Holds logs and models until the lease ends. Logs reach the evidence only once they are redacted."""
 
     def __post_init__(self) -> None:
         self.folder = scratch_dir(self.lease)
+
+    def add_package(self, requirement: str) -> None:
+        """For whatever is started from now on."""
+        if requirement not in self.packages:
+            self.packages = (*self.packages, requirement)
+            self.extras = ensure_extras(self.build, self.packages, self.progress)
 
     def command(self, name: str, module: str, args: Sequence[str], env: dict[str, str]) -> Command:
         return Command(name, module, args, merge(ALWAYS, env), scratch_dir(self.lease))
@@ -53,7 +74,16 @@ class Site:
         log.touch()
         environment = self.environment(command)
         argv = [str(self.build.python), "-m", command.module, *command.args]
-        tree = Supervised(argv, env=environment, log=log, lease=self.lease, scratch=command.scratch)
+        if self.build.image:
+            contained = ContainerTree(
+                self.build.image, argv, env=environment, log=log, lease=self.lease, scratch=command.scratch
+            )
+            return Running(command, contained, log, environment)
+        parents = self.parents if command.module == SERVE_MODULE else None
+        supervise = partial(WarmTree, parents, self.build) if parents else Supervised
+        tree = supervise(argv, env=environment, log=log, lease=self.lease, scratch=command.scratch)
+        if isinstance(tree, WarmTree) and tree.why_cold:
+            self.lease.notes.append(f"started cold: {tree.why_cold}")
         return Running(command, tree, log, environment)
 
     def environment(self, command: Command) -> dict[str, str]:
@@ -67,6 +97,9 @@ class Site:
             host["PYTHONPATH"] = str(self.extras)
         # One build must not load what another compiled.
         compiled = cache_dir() / "engine-cache" / self.build.id
+        if image := self.build.image:
+            wanted = merge({name: value for name, value in host.items() if name in _FOR_IMAGES}, command.env)
+            return container_environment(image, compiled, self.lease.devices, wanted)
         # Inductor's default lies in TMPDIR, where each engine would compile its sampler afresh.
         own_cache = {"VLLM_CACHE_ROOT": str(compiled), "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor")}
         return merge(own_cache, inherited_environment(), self.build.env, host, command.env)

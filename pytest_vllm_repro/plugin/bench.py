@@ -12,8 +12,10 @@ from pytest_vllm_repro.builds.extras import ensure_extras
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.engine.engine import Engine
+from pytest_vllm_repro.engine.remote.rig import Remote
 from pytest_vllm_repro.engine.rig import Rig
 from pytest_vllm_repro.engine.site import Site
+from pytest_vllm_repro.engine.warm import Parents, Pool
 from pytest_vllm_repro.engine.watch import Deadlines
 from pytest_vllm_repro.hardware.lease import acquire
 from pytest_vllm_repro.plugin.plan import Plan
@@ -35,7 +37,10 @@ class Bench:
         self.settings = settings
         self.progress = progress
         self.kept: Shared | None = None
+        self._remote = Remote(settings.ray, progress) if settings.ray else None
         self._builds: dict[Spec, Build | ReproError] = {}
+        pool = Pool.parse(settings.warm_pool) if settings.warm_pool else Pool.create()
+        self._parents = Parents(pool, settings.start_timeout, progress)
 
     def build(self, spec: Spec) -> Build:
         """Resolved once, so that `nightly` is one build for the whole run and a broken one is tried once."""
@@ -49,7 +54,14 @@ class Bench:
             raise (Unavailable if isinstance(build, Unavailable) else Blocked)(str(build))
         return build
 
-    def open_rig(self, plan: Plan, build: Build) -> Rig:
+    def remote(self, plan: Plan) -> Remote | None:
+        """The user's Ray cluster, if this test runs there."""
+        return self._remote if plan.wants_cluster else None
+
+    def open_rig(self, plan: Plan, build: Build, *, warm: bool = False) -> Rig:
+        deadlines = Deadlines(self.settings.start_timeout, self.settings.hang_timeout)
+        if remote := self.remote(plan):
+            return remote.open_rig(build, plan.needs, plan.packages, deadlines, self.settings.lease_timeout)
         extras = ensure_extras(build, plan.packages, self.progress) if plan.packages else None
         lease = acquire(
             plan.needs,
@@ -60,11 +72,13 @@ class Bench:
             release=build.release,
         )
         try:
-            site = Site(build, lease, plan.packages, extras)
+            site = Site(
+                build, lease, plan.packages, extras, self._parents if warm else None, progress=self.progress
+            )
         except BaseException:
             lease.release()
             raise
-        return Rig(site, Deadlines(self.settings.start_timeout, self.settings.hang_timeout))
+        return Rig(site, deadlines)
 
     def take_shared(self, plan: Plan) -> Shared | None:
         """The kept engine if it suits this test and is still well. Otherwise it is stopped."""
@@ -78,6 +92,11 @@ class Bench:
         if self.kept:
             shared, self.kept = self.kept, None
             shared.rig.close()
+
+    def close(self) -> None:
+        self.clear()
+        if not self.settings.warm_pool:
+            self._parents.pool.close()
 
 
 def progress_printer(config: pytest.Config) -> Callable[[str], None]:

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from pytest_vllm_repro.builds.spec import Spec, parse_spec
+from pytest_vllm_repro.engine.remote.address import check_form, check_reachable
 from pytest_vllm_repro.plugin.options import option_name, setting
 from pytest_vllm_repro.results.store import new_run_id
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.verdict.expectation import Expectation
 
 
@@ -26,6 +28,10 @@ class Settings:
     hang_timeout: float
     lease_timeout: float
     require_hardware: bool
+    ray: str | None
+    warm: bool
+    warm_pool: str | None
+    """The `vllm-repro` command's parents, which outlast one pytest run."""
 
     @property
     def run_folder(self) -> Path:
@@ -51,6 +57,9 @@ def read_settings(config: pytest.Config) -> Settings:
         hang_timeout=_seconds(config, "vllm_hang_timeout"),
         lease_timeout=_seconds(config, "vllm_lease_timeout"),
         require_hardware=setting(config, "vllm_require_hardware"),
+        ray=_ray_address(config),
+        warm=setting(config, "vllm_warm"),
+        warm_pool=config.getoption("vllm_warm_pool"),
     )
 
 
@@ -59,6 +68,18 @@ def read_specs(config: pytest.Config) -> tuple[Spec, ...]:
         return tuple({spec.label: spec for spec in map(parse_spec, setting(config, "vllm"))}.values())
     except BadInput as error:
         raise pytest.UsageError(f"--vllm: {error}") from None
+
+
+def _ray_address(config: pytest.Config) -> str | None:
+    if not (address := setting(config, "vllm_ray")):
+        return None
+    try:
+        check_form(address)
+        if not config.getoption("collectonly"):
+            check_reachable(address)
+    except BadInput as error:
+        raise pytest.UsageError(redact(f"--vllm-ray={address}: {error}")) from None
+    return str(address)
 
 
 def _results_dir(config: pytest.Config) -> Path:

@@ -22,8 +22,9 @@ __tracebackhide__ = True
 
 
 class Trial:
-    def __init__(self, plan: Plan, bench: Bench) -> None:
+    def __init__(self, plan: Plan, bench: Bench, *, warm: bool = False) -> None:
         self.plan = plan
+        self._warm = warm
         self.inventory = inventory()
         self.installed: Build | None = None
         self.opened: Rig | None = None
@@ -40,7 +41,13 @@ class Trial:
         self._require(self.installed.platform, self.installed.release)
 
     def _require(self, platform: str | None, release: Version | None) -> None:
-        if reason := self.plan.needs.unmet(self.inventory, platform):
+        if remote := self._bench.remote(self.plan):
+            # It takes a build's Ray to ask what the cluster has.
+            if self.installed:
+                survey = remote.survey(self.installed)
+                self.inventory = survey.inventory
+                survey.require(self.plan.needs, self.installed.platform)
+        elif reason := self.plan.needs.unmet(self.inventory, platform):
             raise Unavailable(reason)
         self._require_release(release)
 
@@ -60,7 +67,7 @@ class Trial:
             if shared := self._bench.take_shared(self.plan):
                 self.opened, self._engine = shared.rig, shared.engine
             else:
-                self.opened = self._bench.open_rig(self.plan, self.build)
+                self.opened = self._bench.open_rig(self.plan, self.build, warm=self._warm)
         return self.opened
 
     def shared_engine(self) -> Engine:
