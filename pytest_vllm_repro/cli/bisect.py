@@ -15,7 +15,7 @@ from pytest_vllm_repro.search.answer import describe
 from pytest_vllm_repro.search.hunt import Hunt, Limits
 from pytest_vllm_repro.search.installs import Installs
 from pytest_vllm_repro.search.ledger import Ledger
-from pytest_vllm_repro.search.line import plan_line
+from pytest_vllm_repro.search.line import check_order, plan_line
 from pytest_vllm_repro.search.report import render
 from pytest_vllm_repro.support.errors import BadInput
 
@@ -24,7 +24,7 @@ def bisect(
     case: shared.Case,
     builds: Annotated[
         list[str],
-        typer.Argument(metavar="OLD [...] NEW", help="The two ends, or every build to search, oldest first."),
+        typer.Argument(metavar="BUILDS", help="OLD and NEW, or every build to search, oldest first."),
     ],
     confidence: shared.Confidence = Limits.confidence,
     max_trials: shared.MaxTrials = Limits.max_trials,
@@ -49,6 +49,7 @@ def bisect(
     if len(builds) < 2:
         raise BadInput("Name two builds, the older first: vllm-repro bisect CASE OLD NEW")
     specs = [parse_spec(text) for text in builds]
+    check_order(specs)
     with shared.stopping_on_signals("Interrupted. Run the same command, without --fresh, to resume."):
         options = shared.pytest_options(start_timeout, hang_timeout, ray, pytest_option)
         trials = shared.Trials.plan(case, (specs[0], specs[-1]), results, options)

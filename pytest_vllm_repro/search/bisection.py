@@ -103,11 +103,10 @@ class Bisection:
         )
 
     def likely_range(self) -> tuple[int, int]:
-        """Two builds that hold the change between them with the wanted confidence."""
+        """Two builds that probably hold the change between them."""
         if self._narrowing is None:
             return 0, self.size - 1
-        good = max(0, self._narrowing.belief.quantile(1 - self.confidence) - 1)
-        before, after = sorted(map(self._oriented, (good, self._narrowing.first_bad)))
+        before, after = sorted(map(self._oriented, (self._narrowing.likely_good, self._narrowing.first_bad)))
         return before, after
 
     @cached_property
@@ -147,6 +146,12 @@ class _Narrowing:
         self.confidence = self.belief.confidence_good(self.last_good)
         self.narrowest = not any(map(self._is_untried, range(self.last_good + 1, self.first_bad)))
 
+    @property
+    def likely_good(self) -> int:
+        if self.belief.looks_steady:
+            return self.last_good
+        return min(self.last_good, self.belief.quantile(0.1))
+
     def chance_hit(self, position: int) -> float:
         return self.belief.chance_bad(position) * self.belief.rate_if_bad(position)
 
@@ -170,7 +175,7 @@ class _Narrowing:
             yield self._worth(position), position
         steady = self.belief.looks_steady
         targets = [self.belief.quantile(share) for share in _QUANTILES]
-        floor = self.last_good if steady else min(self.last_good, self.belief.quantile(0.1))
+        floor = self.likely_good
         tried = sorted(at for at in {*self.known.tallies, *self.known.broken} if at <= self.first_bad)
         for low, high in pairwise(tried):
             if high <= floor:

@@ -34,11 +34,11 @@ def explain_ends(line: Line, evidence: Evidence, *, out_of_budget: bool) -> str:
 def _cannot_run(end: Stop, neighbour: Stop | None, record: Record, evidence: Evidence) -> str:
     other = f"Name another build{f', such as {neighbour.label},' if neighbour else ''} as that end"
     if record["verdict"] == "skipped":
-        advice = f"{other}, or use a host that has what the test needs."
+        advice = "Name a build, and use a host, that have what the test needs."
     elif record["verdict"] == "blocked":
         advice = f"{other}, or put that right and run the command again."
     elif record["role"] == "plain":
         advice = f"The ends must be one failing and one clean, but they fail in different ways. {other}."
     else:
         advice = f"That says nothing about this bug. {other}."
-    return f"{end.name} cannot be an end: {evidence.outcome(record)}\n{advice}"
+    return f"{end.name} cannot be an end: {evidence.outcome(record, limit=2000)}\n{advice}"

@@ -77,9 +77,9 @@ class Evidence:
         newest_first = self.by_label[label][::-1]
         return max(newest_first, key=lambda each: (self.is_hit(each), self.is_fair(each)), default=None)
 
-    def outcome(self, record: Record) -> str:
+    def outcome(self, record: Record, limit: int = 300) -> str:
         """One trial in a line."""
-        words = one_line(explanation(record), 300)
+        words = one_line(explanation(record), limit)
         verdict: str = record["verdict"]
         if verdict == "failed" and not self.is_hit(record):
             verdict = f"failed with {record['masked_by']}" if record["masked_by"] else "failed in another way"

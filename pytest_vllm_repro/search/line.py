@@ -68,7 +68,7 @@ class Line:
 
 def plan_line(specs: Sequence[Spec]) -> Line:
     """Two specs are the ends of a range, and more are the whole line. Raises BadInput."""
-    _check_order(specs)
+    check_order(specs)
     for spec in specs:
         check_spec(spec)
     old, new = specs[0], specs[-1]
@@ -125,7 +125,8 @@ def _base_of(release: Spec) -> Commit | None:
         return None
 
 
-def _check_order(specs: Sequence[Spec]) -> None:
+def check_order(specs: Sequence[Spec]) -> None:
+    """What can be told without the network."""
     labels = [spec.label for spec in specs]
     if repeated := next((label for label in labels if labels.count(label) > 1), None):
         raise BadInput(f"{repeated} is named twice. Name different builds, oldest first.")

@@ -33,7 +33,7 @@ def _headline(answer: Data) -> Iterator[str]:
     yield f"### {what} " + (f"in {_name(after)}" if exact else f"between {_name(before)} and {_name(after)}")
     yield ""
     if answer["stopped"]:
-        yield f"**This bisect is not finished.** {_code(answer['stopped'])}"
+        yield f"**This bisect is not finished.** {_code(one_line(answer['stopped'], 300))}"
         yield ""
     yield f"- Last {'good' if broke else 'bad'}: {_full_name(before)}"
     yield f"- First {'bad' if broke else 'good'}: {_full_name(after)}"
@@ -72,7 +72,8 @@ def _undecided(answer: Data) -> Iterator[str]:
 
 
 def _reason(build: Data) -> str:
-    return str(build["reason"])
+    """Its first sentence. What follows is advice, with paths of this host."""
+    return one_line(re.split(r"(?<=\S\.) (?=[A-Z])", build["reason"])[0], 200)
 
 
 def _trials(answer: Data) -> Iterator[str]:
@@ -80,7 +81,7 @@ def _trials(answer: Data) -> Iterator[str]:
     rows = []
     for tried in answer["trials"]:
         hits = f"{tried['hits']} of {tried['trials']}" + (f" ({tried['warm']} warm)" if tried["warm"] else "")
-        verdict = _code(one_line(tried["reason"], 200)) if tried["reason"] else tried["verdict"]
+        verdict = _code(_reason(tried)) if tried["reason"] else tried["verdict"]
         rows.append((_name(tried["build"]), hits if tried["trials"] else "", verdict))
     yield from _table(("Build", "Hits", "Verdict"), rows)
 
