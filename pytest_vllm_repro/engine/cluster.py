@@ -48,7 +48,11 @@ class Cluster:
                 f"{len(devices)} device(s) cannot be split evenly over {nodes} Ray nodes; "
                 f"the gpu marker's count is the total, so use @pytest.mark.gpu(count={nodes})"
             )
-        if "ray" not in site.build.packages:
+        if "ray" not in site.build.packages and site.build.image:
+            # vLLM's images have had no Ray since 0.18.
+            site.add_package("ray[cgraph]" if site.build.platform == "cuda" else "ray")
+            site.lease.notes.append("the image has no Ray, so one of the image's date was mounted into it")
+        elif "ray" not in site.build.packages:
             raise Blocked(f"{site.build.spec.label} has no Ray; install ray[cgraph] in that environment")
         self.nodes = nodes
         self._site = site
@@ -160,7 +164,7 @@ class Cluster:
             # Ray refuses to advertise more devices than it is allowed to see.
             visible["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(devices))))
         own = {"VLLM_HOST_IP": _node_ip(index), "HOME": str(self.folder / "home")}
-        env = merge(visible, _callers_caches(), self._env, own)
+        env = merge(visible, {} if self._site.build.image else _callers_caches(), self._env, own)
         return self._site.command(f"{self.name}-node-{index}", "ray.scripts.scripts", args, env)
 
 
