@@ -5,7 +5,7 @@ READY := .venv/ready
 # The tests start pytest hundreds of times, and each would compile it afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-real lint lint-workflows docs-matrix
+.PHONY: demo test test-fast test-real test-images lint lint-workflows docs-matrix docs-catalogue
 
 demo: $(READY)
 	$(BIN)/pytest -m gpu cases/test_ray_pp.py::test_workers_placed_out_of_order \
@@ -20,6 +20,9 @@ test-fast: $(READY)
 test-real: $(READY)
 	$(BIN)/pytest tests -m real
 
+test-images: $(READY)
+	$(BIN)/pytest tests/images -m images -rs
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,6 +34,9 @@ lint-workflows: $(READY)
 docs-matrix: $(READY)
 	$(BIN)/vllm-repro matrix $(RESULTS) --hide-paths --title "vLLM bugs on CPU builds" -o docs/matrix.html
 	PYTHONPATH=. $(BIN)/python docs/picture.py
+
+docs-catalogue: $(READY)
+	$(BIN)/python docs/catalogue.py docs/catalogue.md $(RESULTS)
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
