@@ -70,3 +70,11 @@ def test_as_reported(vllm_pair):
 @pytest.mark.control(BUG)
 def test_through_files(vllm_pair):
     assert_survives_load(vllm_pair(models.llama(), connector="ExampleConnector", max_model_len=1024), 20)
+
+
+@pytest.mark.needs_vllm(">=0.29", reason="not seen to work on earlier CPU builds")
+@pytest.mark.needs_packages("nixl")
+@pytest.mark.gpu(count=2, vendor="nvidia", cpu=True)
+@pytest.mark.control(BUG)
+def test_through_nixl(vllm_pair):
+    assert_survives_load(vllm_pair(models.llama(), connector="NixlConnector", max_model_len=1024), 20)
