@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from pytest_vllm_repro.cli.output import say
 from pytest_vllm_repro.engine.warm import Pool
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.results.record import Record, RoleName
-from pytest_vllm_repro.results.store import RESULTS_FILE, new_run_id, read_records
+from pytest_vllm_repro.results.store import RESULTS_FILE, read_records
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.paths import shipped_cases_dir
 from pytest_vllm_repro.verdict.bug import Bug, bug_from_json
@@ -84,18 +84,15 @@ def run_tests(
     options: Sequence[str] = (),
     quiet: bool = True,
 ) -> list[Record]:
-    run_id = new_run_id()
     command = [
         *pytest_command(targets),
         *(f"--vllm={spec}" for spec in specs),
         f"--vllm-results={results.absolute()}",
-        f"--vllm-run={run_id}",
         f"--vllm-trials={trials}",
         *(["--vllm-warm", f"--vllm-warm-pool={_warm_pool()}"] if warm else []),
         *options,
     ]
-    status, output = _run(command, quiet=quiet)
-    records = records_of_run(results / run_id)
+    status, records, output = _run(command, quiet=quiet)
     if not records and status not in (0, PYTEST_NO_TESTS):
         error = BadInput if status in (PYTEST_INTERRUPTED, PYTEST_USAGE_ERROR) else Blocked
         raise error(f"pytest ran no test:\n{output}")
@@ -110,17 +107,13 @@ def _warm_pool() -> Pool:
     return pool
 
 
-def records_of_run(folder: Path) -> list[Record]:
-    return (
-        [stored.record for stored in read_records([folder], say)] if (folder / RESULTS_FILE).exists() else []
-    )
-
-
 def catalogue(paths: Sequence[str] = ()) -> Catalogue:
     """The bugs and engine tests at `paths`, or the shipped ones."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "catalogue.json")
-        status, output = _run([*pytest_command(paths), "--collect-only", "-qq", f"--vllm-catalogue={file}"])
+        status, _, output = _run(
+            [*pytest_command(paths), "--collect-only", "-qq", f"--vllm-catalogue={file}"]
+        )
         if status not in (0, PYTEST_NO_TESTS):
             raise BadInput(f"cannot read the tests in {', '.join(paths) or 'the shipped cases'}:\n{output}")
         found = json.loads(file.read_text(encoding="ascii"))
@@ -154,17 +147,31 @@ def find_tests(case: str, paths: Sequence[str] = ()) -> list[CaseTest]:
     )
 
 
-def _run(command: Sequence[str], *, quiet: bool = True) -> tuple[int, str]:
-    """pytest's exit status, and the end of what it printed when that was kept from the terminal."""
+def _run(command: Sequence[str], *, quiet: bool = True) -> tuple[int, list[Record], str]:
+    """Also gives the end of what it printed when that was kept from the terminal."""
     with tempfile.TemporaryFile() as output:
-        status = wait_for_pytest(command, output if quiet else sys.stderr, subprocess.STDOUT)
+        status, records = run_pytest(command, output if quiet else sys.stderr, subprocess.STDOUT)
         output.seek(0)
-        return status, "\n".join(output.read().decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
+        return (
+            status,
+            records,
+            "\n".join(output.read().decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:]),
+        )
 
 
-def wait_for_pytest(
-    command: Sequence[str], stdout: IO[bytes] | IO[str] | None, stderr: int | None = None
-) -> int:
+def run_pytest(
+    command: Sequence[str], stdout: IO[Any] | None, stderr: int | None = None
+) -> tuple[int, list[Record]]:
+    """pytest's exit status and the run's records."""
+    with tempfile.TemporaryDirectory() as folder:
+        # An ini file may choose the results folder, so pytest itself says where it is.
+        link = Path(folder, "run")
+        status = _wait([*command, f"--vllm-link={link}"], stdout, stderr)
+        stored = read_records([link.resolve()], say) if (link / RESULTS_FILE).exists() else ()
+        return status, [each.record for each in stored]
+
+
+def _wait(command: Sequence[str], stdout: IO[Any] | None, stderr: int | None) -> int:
     """Whatever ends this process ends pytest too, and with it the engines."""
     die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
     with subprocess.Popen(command, stdout=stdout, stderr=stderr, preexec_fn=die_with_parent) as process:

@@ -50,7 +50,7 @@ def add_options(parser: pytest.Parser) -> None:
     # For the `vllm-repro` command.
     group.addoption("--vllm-catalogue", help=SUPPRESS)
     group.addoption("--vllm-only", action="append", default=[], help=SUPPRESS)
-    group.addoption("--vllm-run", help=SUPPRESS)
+    group.addoption("--vllm-link", help=SUPPRESS)
     group.addoption("--vllm-warm-pool", help=SUPPRESS)
 
 
@@ -64,4 +64,6 @@ def setting(config: pytest.Config, name: str) -> Any:
 
 
 def asks_for_engines(config: pytest.Config) -> bool:
-    return any(setting(config, name) for name in ("vllm", "vllm_ray", *_SWITCHES)) or config.getoption("vllm_catalogue")
+    return any(setting(config, name) for name in ("vllm", "vllm_ray", *_SWITCHES)) or config.getoption(
+        "vllm_catalogue"
+    )

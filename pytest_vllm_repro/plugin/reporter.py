@@ -31,6 +31,8 @@ class Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
+        if link := self._config.getoption("vllm_link"):
+            Path(link).symlink_to(self._settings.run_folder)
         if self._config.getoption("collectonly") or not self._settings.specs:
             return
         try:

@@ -48,9 +48,7 @@ def read_settings(config: pytest.Config) -> Settings:
     return Settings(
         specs=read_specs(config),
         results=_results_dir(config),
-        run_id=getattr(config, "workerinput", {}).get("vllm_run")
-        or config.getoption("vllm_run")
-        or new_run_id(),
+        run_id=getattr(config, "workerinput", {}).get("vllm_run") or new_run_id(),
         expect=expect,
         trials=int(trials),
         start_timeout=_seconds(config, "vllm_start_timeout"),
