@@ -68,5 +68,7 @@ def _requests(path: Path, served: set[str]) -> tuple[Request, ...]:
         if isinstance(body, dict) and isinstance(body.get("model"), str) and body["model"] in served:
             body = {**body, "model": None}
         extras = {name: entry[name] for name in ("content", "headers") if entry.get(name)}
+        if body is not None and extras.get("headers") == {"content-type": "application/json"}:
+            del extras["headers"]
         requests.append(Request(number, entry["path"], body, extras))
     return tuple(requests)

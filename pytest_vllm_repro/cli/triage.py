@@ -11,6 +11,7 @@ import typer
 
 from pytest_vllm_repro.cli.output import emit_json, say
 from pytest_vllm_repro.cli.pytest_runs import catalogue
+from pytest_vllm_repro.cli.triage_advice import unreachable_role
 from pytest_vllm_repro.cli.triage_case import check_case_path, write_case
 from pytest_vllm_repro.cli.triage_matches import Match, find_matches
 from pytest_vllm_repro.cli.triage_report import report_json, report_text
@@ -66,7 +67,9 @@ def triage(
 
 
 def _matches(reading: Reading, paths: list[str]) -> list[Match]:
-    if not paths and (reading.rejected or not (reading.cause or reading.survived)):
+    if not paths and (
+        reading.rejected or not (reading.cause or reading.survived or unreachable_role(reading))
+    ):
         return []
     return find_matches(reading, catalogue(paths))
 

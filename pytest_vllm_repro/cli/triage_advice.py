@@ -4,7 +4,6 @@ import re
 import signal
 
 from pytest_vllm_repro.logs.aftermath import Aftermath, Sign
-from pytest_vllm_repro.logs.launch import StatedLaunch
 from pytest_vllm_repro.logs.reader import Reading
 
 _WHOLE_LOG = (
@@ -37,7 +36,7 @@ def advice_for(reading: Reading) -> str:
     # The deepest process that is known to have died is the nearest to the cause.
     deaths = (Aftermath.RAY_ACTOR_DEAD, Aftermath.WORKER_DEAD, Aftermath.PEER_GONE, Aftermath.ENGINE_DEAD)
     death = next((kind for kind in deaths if kind in by_kind), None)
-    if refused and (death is None or _role_behind(refused, reading.commands)):
+    if refused and (death is None or unreachable_role(reading)):
         return _unreachable(refused, reading)
     if death:
         return _ADVICE[death] + _signal_note(reading.aftermath)
@@ -51,7 +50,7 @@ def advice_for(reading: Reading) -> str:
 def _unreachable(sign: Sign, reading: Reading) -> str:
     port = _port(sign)
     where = f" on port {port}" if port else ""
-    if role := _role_behind(sign, reading.commands):
+    if role := unreachable_role(reading):
         return (
             f"The proxy could not reach the {role}{where}, so the cause is in the {role}'s log. "
             f"Fetch that, from its first line. {_IF_SILENT}"
@@ -64,10 +63,12 @@ def _port(sign: Sign) -> str | None:
     return found[1] if found else None
 
 
-def _role_behind(sign: Sign, commands: tuple[StatedLaunch, ...]) -> str | None:
-    for command in commands:
+def unreachable_role(reading: Reading) -> str | None:
+    """The side of a prefill/decode pair that refused a connection, known from its pasted command."""
+    ports = [_port(sign) for sign in reading.aftermath if sign.kind is Aftermath.UNREACHABLE]
+    for command in reading.commands:
         transfer = command.options.get("kv_transfer_config")
-        if isinstance(transfer, dict) and str(command.options.get("port", 8000)) == _port(sign):
+        if isinstance(transfer, dict) and str(command.options.get("port", 8000)) in ports:
             return {"kv_producer": "producer", "kv_consumer": "consumer"}.get(str(transfer.get("kv_role")))
     return None
 

@@ -7,6 +7,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from pytest_vllm_repro.cli.pytest_runs import Catalogue
+from pytest_vllm_repro.cli.triage_advice import unreachable_role
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading
 from pytest_vllm_repro.verdict.bug import Bug
@@ -61,6 +62,9 @@ def find_matches(reading: Reading, known: Catalogue) -> list[Match]:
 
 def _compare(symptom: object, reading: Reading) -> str | None:
     """None for no match, "" for a sure one, otherwise the doubt."""
+    if isinstance(symptom, Crash) and not symptom.names_cause:
+        same_side = reading.cause is None and symptom.engine == unreachable_role(reading)
+        return f"the {symptom.engine} is gone here too, but neither text says why" if same_side else None
     if isinstance(symptom, Crash) and reading.cause:
         return _compare_crash(symptom, reading.cause, reading.hearsay)
     if isinstance(symptom, HttpError) and symptom.match and reading.survived:

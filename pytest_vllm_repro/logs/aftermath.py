@@ -32,13 +32,13 @@ _SIGNS = {
         r"|(?:See|check the) (?:stack trace|root cause)[^.]{0,30}(?:above|root cause|actual cause)"
         r"|^RuntimeError: Server (?:exited unexpectedly|failed to start)|exited with code 1[34]\d"
     ),
-    Aftermath.WORKER_DEAD: (
-        r"died unexpectedly|WorkerProc initialization failed|^RuntimeError: (?:cancelled|Executor failed)"
-        r"|Worker \S+ pid \d+ died|^ChildProcessError: worker died|^BrokenProcessPool|^ChildFailedError"
-    ),
     Aftermath.RAY_ACTOR_DEAD: (
         r"^(?:ActorDied|RayActor|ActorUnavailable|WorkerCrashed|NodeDied|OwnerDied|RayChannel|LocalRayletDied)Error"
         r"|A worker died or was killed"
+    ),
+    Aftermath.WORKER_DEAD: (
+        r"died unexpectedly|WorkerProc initialization failed|^RuntimeError: (?:cancelled|Executor failed)"
+        r"|Worker \S+ pid \d+ died|^ChildProcessError: worker died|^BrokenProcessPool|^ChildFailedError"
     ),
     Aftermath.PEER_GONE: (
         r"Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|^BrokenPipeError|^EOFError:? ?$"

@@ -46,7 +46,9 @@ class Reducer:
             if candidate := self._with_generated_model():
                 self._adopt_if_reproduced(candidate, "with a generated model")
             self._drop(self.best.requests_and_fields()[0])
-            self._drop(self.best.settings())
+            # Plain options are seldom the trigger, so they often go in one run.
+            self._drop([part for part in self.best.settings() if not self._turns_on_a_feature(part)])
+            self._drop([part for part in self.best.settings() if self._turns_on_a_feature(part)])
             self._lower_sizes()
             self._drop(self.best.requests_and_fields()[1])
 
@@ -56,6 +58,11 @@ class Reducer:
         if candidate := self._with_generated_model():
             smaller[REAL_MODEL] = candidate
         return [Finding(setting, self._known.get(repr(setup))) for setting, setup in smaller.items()]
+
+    def _turns_on_a_feature(self, part: Part) -> bool:
+        if part.kind == "flag":
+            return part.name in DEVICE_SIZES or isinstance(self.best.flags[part.name], dict)
+        return part.kind != "argument" or "{" in part.name
 
     def _with_generated_model(self) -> Setup | None:
         if not isinstance(self.best.model, str):

@@ -1,0 +1,137 @@
+"""`vllm-repro triage` and `reduce` as a user runs them, with the stand-in engine."""
+
+import gzip
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from pytest_vllm_repro.cli.triage import LARGEST_LOG, triage
+from pytest_vllm_repro.support.errors import BadInput
+from tests.logs import samples
+
+COMMAND = [sys.executable, "-m", "pytest_vllm_repro.cli.main"]
+CASE = """
+import pytest
+from pytest_vllm_repro import Bug, Crash, models
+
+BUG = Bug(id="toy", title="A toy", url="", symptom=Crash("KeyError", match="layers"))
+
+@pytest.mark.gpu(cpu=True)
+@pytest.mark.bug(BUG)
+def test_toy(vllm_serve):
+    engine = vllm_serve(models.llama(num_hidden_layers=2), "--max-model-len", "64", env={"STANDIN_START": %r})
+    engine.complete("fine")
+    engine.complete("crash", seed=3)
+"""
+
+
+@pytest.fixture
+def vllm_repro(tmp_path, own_host, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest -p no:anyio")
+    return lambda *words, text=None: subprocess.run(
+        [*COMMAND, *words], input=text, capture_output=True, text=True
+    )
+
+
+def test_a_known_bug_is_named_with_its_fix_and_workarounds(vllm_repro):
+    done = vllm_repro("triage", "-", "--new-case", "cases/test_mine.py", text=samples.RAY_KEY_ERROR)
+    assert done.returncode == 0, done.stderr
+    for expected in (
+        "Root cause: KeyError: 'model.layers.2",
+        "start-up",
+        "0.19.0",
+        "--tensor-parallel-size=2",
+    ):
+        assert expected in done.stdout
+    for expected in ("Known bug: ray-pp-layer-keyerror", "global_rank", "Fixed in:   0.21.0", "Workaround:"):
+        assert expected in done.stdout
+    assert "Wrote cases/test_mine.py" in done.stderr
+
+
+def test_json_keeps_generic_matches_and_secrets_out(tmp_path, capsys):
+    error = "RuntimeError: CUDA error: an illegal memory access was encountered"
+    log = tmp_path / "log"
+    log.write_text(samples.BANNER.replace("'port': 8001", "'api_key': ['hunter22']") + error)
+    triage(str(log), as_json=True)
+    report = json.loads(capsys.readouterr().out)
+    assert (report["cause"]["exception"], report["version"], report["cases"]) == (
+        "RuntimeError",
+        "0.19.0",
+        [],
+    )
+    assert report["possible_cases"] == ["mtp-flashinfer-illegal-access"]
+    assert report["options"]["api_key"] == "REDACTED"
+
+
+def test_aftermath_is_answered_with_the_log_to_fetch(tmp_path, capsys):
+    (tmp_path / "log").write_text(samples.PRODUCER_DIED.replace("terminated", "\x1b]0;title\x07"))
+    triage(str(tmp_path / "log"))
+    printed = capsys.readouterr().out
+    assert printed.startswith("The cause is not in this text.")
+    assert "the cause is in the producer's log" in printed
+    assert "Possible match: disagg-prefill-producer-dies" in printed
+    assert "\x1b" not in printed
+
+
+def test_bad_input_names_the_fix(tmp_path):
+    (tmp_path / "empty").touch()
+    (tmp_path / "log.gz").write_bytes(gzip.compress(b"log"))
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(LARGEST_LOG + 1)
+    for name, fix in {
+        "empty": "2>&1",
+        "log.gz": "zcat",
+        "huge": "tail -c",
+        "gone": "name a log",
+        "": "name a log",
+    }.items():
+        with pytest.raises(BadInput, match=fix):
+            triage(str(tmp_path / name))
+    (tmp_path / "test_mine.py").write_text("mine")
+    for name, fix in {"test_mine.py": "the file exists", "case.py": "test_NAME.py"}.items():
+        with pytest.raises(BadInput, match=fix):
+            triage("-", new_case=tmp_path / name)
+
+
+def test_reduce_leaves_the_one_request_that_matters(vllm_repro, standin, tmp_path):
+    (tmp_path / "test_toy.py").write_text(CASE.replace(', env={"STANDIN_START": %r}', ""))
+    done = vllm_repro("reduce", "test_toy.py", f"--vllm={standin()}", "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["necessary"], report["confirmed"]) == (["request 2"], True)
+    assert report["dropped"] == ["1 of 2 requests", "--max-model-len 64", "seed in request 2"]
+    source = (tmp_path / report["case"]).read_text()
+    assert 'vllm_serve(models.llama(num_hidden_layers=2))\n    reply = engine.complete("crash")\n' in source
+    assert '"fine"' not in (tmp_path / report["repro"]).read_text()
+
+
+def test_a_spent_budget_still_gives_a_confirmed_case(vllm_repro, standin, tmp_path):
+    (tmp_path / "test_toy.py").write_text(CASE % "sleep:1;crash")
+    done = vllm_repro("reduce", "test_toy.py", f"--vllm={standin()}", "--budget=1")
+    assert done.returncode == 0, done.stderr
+    for expected in ("STANDIN_START (not tried)", "The budget ran out", "Confirmed by a fresh run"):
+        assert expected in done.stdout
+
+
+def test_an_interrupted_reduction_keeps_its_best_case(vllm_repro, standin, tmp_path):
+    (tmp_path / "test_toy.py").write_text(CASE % "crash")
+    command = [*COMMAND, "reduce", "test_toy.py", f"--vllm={standin()}", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("3. without --max-model-len 64: reproduced"))
+        process.send_signal(signal.SIGTERM)
+        report = json.loads(process.communicate()[0])
+    assert (process.returncode, report["ending"], report["confirmed"]) == (1, "interrupted", False)
+    assert "STANDIN_START" in (tmp_path / report["case"]).read_text()
+    assert (tmp_path / report["repro"]).is_file()
+
+
+def test_a_test_that_does_not_reproduce_is_not_reduced(vllm_repro, standin, tmp_path):
+    (tmp_path / "test_toy.py").write_text(CASE % "crash:ValueError:another bug")
+    done = vllm_repro("reduce", "test_toy.py", f"--vllm={standin()}")
+    assert done.returncode == 1
+    assert "is failed on this build (ValueError: another bug)" in done.stderr
+    assert not list(tmp_path.glob("reduced-*"))
