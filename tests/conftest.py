@@ -6,6 +6,9 @@ import pytest
 
 from tests.standin import PREAMBLE, Ran, make_build, read_results
 
+# `make test-cluster` names this folder.
+collect_ignore = ["cluster"]
+
 
 @pytest.fixture(scope="session")
 def standin(tmp_path_factory):

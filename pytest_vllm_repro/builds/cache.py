@@ -41,7 +41,7 @@ def request_of(spec: Spec) -> str:
     request = [spec.kind, spec.package, spec.extras, without_credentials(spec.target), spec.variant]
     # What today's nightly is now is not what it will be once the day is over.
     unsettled = ["so far"] if spec.kind is Kind.NIGHTLY and spec.moves else []
-    return digest(*request, host.machine(), *unsettled)
+    return digest(*request, host.machine(), *unsettled, *filter(None, [spec.python]))
 
 
 def entries_of(spec: Spec) -> list[Entry]:

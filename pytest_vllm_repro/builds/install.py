@@ -67,6 +67,8 @@ def _managed_build(spec: Spec, progress: Progress) -> Build:
         progress(f"cannot be looked up; using the installed {build.version}")
         note = f"{spec.label} could not be looked up, so the installed {build.version} was used."
         return replace(build, notes=(*build.notes, note))
+    if spec.python:
+        source = replace(source, identity=f"{source.identity} {spec.python}", pythons=(spec.python,))
     entry = entry_for(source.identity, spec)
     entry.hold()
     if entry.read() is None:

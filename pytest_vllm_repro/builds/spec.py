@@ -52,6 +52,7 @@ class Spec:
     package: str = "vllm"
     extras: tuple[str, ...] = ()
     version: Version | None = None  # where the spec names exactly one
+    python: str | None = None  # "3.12", where a Ray cluster leaves no choice
 
     @property
     def label(self) -> str:

@@ -16,6 +16,7 @@ _BEHAVIOUR_PREFIXES = ("VLLM_", "RAY_")
 # These would reach from pytest's own Python into the build's.
 _INTERPRETER_PREFIXES = ("PYTHON", "PYTEST_", "VIRTUAL_ENV", "COV_CORE_", "COVERAGE_")
 
+RAY_CREDENTIALS = ("RAY_AUTH_", "RAY_USE_TLS", "RAY_TLS_")
 SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
 ALWAYS = {
     "DO_NOT_TRACK": "1",
@@ -31,11 +32,10 @@ ALWAYS = {
 }
 
 
-def ignored_variables() -> list[str]:
+def ignored_variables(*, joins_ray: bool = False) -> list[str]:
     """The caller's settings for vLLM and Ray, which engines do not get."""
-    return sorted(
-        name for name in os.environ if name.startswith(_BEHAVIOUR_PREFIXES) and name not in _LOCATIONS
-    )
+    ours = (name for name in os.environ if name.startswith(_BEHAVIOUR_PREFIXES) and name not in _LOCATIONS)
+    return sorted(name for name in ours if not (joins_ray and name.startswith(RAY_CREDENTIALS)))
 
 
 def inherited_environment() -> dict[str, str]:

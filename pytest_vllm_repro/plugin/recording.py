@@ -12,6 +12,7 @@ import pytest
 
 from pytest_vllm_repro.engine.environment import ignored_variables
 from pytest_vllm_repro.engine.evidence import ENGINE_LOG, command_line, write_build, write_json, write_rig
+from pytest_vllm_repro.engine.remote.rig import RemoteRig
 from pytest_vllm_repro.hardware.inventory import hardware_record
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.plugin.digest import source_digest
@@ -130,7 +131,7 @@ def _notes(runs: Sequence[Run], deciding: Run) -> list[str]:
     notes = list(trial.installed.notes) if trial.installed else []
     if trial.opened:
         notes += [*trial.opened.notes, *trial.opened.site.lease.notes]
-        if ignored := ignored_variables():
+        if ignored := ignored_variables(joins_ray=isinstance(trial.opened, RemoteRig)):
             notes.append(f"not passed on from the caller's environment: {', '.join(ignored)}")
     for number, run in enumerate(runs, 1):
         notes += run.notes

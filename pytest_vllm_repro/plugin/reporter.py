@@ -92,7 +92,8 @@ class Reporter:
         builds = [spec.label for spec in self._settings.specs]
         for line in summary_lines(self._results, builds, terminalreporter.hasmarkup):
             terminalreporter.line(line)
-        if any(result.record["trials"] for result in self._results) and (ignored := ignored_variables()):
+        ignored = ignored_variables(joins_ray=bool(self._settings.ray))
+        if ignored and any(result.record["trials"] for result in self._results):
             terminalreporter.line(
                 f"Not passed on to engines: {', '.join(ignored)}. A test sets these with env=."
             )

@@ -44,6 +44,7 @@ class Trial:
         if remote := self._bench.remote(self.plan):
             # It takes a build's Ray to ask what the cluster has.
             if self.installed:
+                self.installed = remote.with_its_python(self.installed, self._bench.build)
                 survey = remote.survey(self.installed)
                 self.inventory = survey.inventory
                 survey.require(self.plan.needs, self.installed.platform)
@@ -58,7 +59,7 @@ class Trial:
 
     @property
     def build(self) -> Build:
-        return self._bench.build(self.plan.spec)
+        return self.installed or self._bench.build(self.plan.spec)
 
     @property
     def rig(self) -> Rig:

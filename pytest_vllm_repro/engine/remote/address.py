@@ -4,10 +4,10 @@ import os
 import re
 import socket
 
+from pytest_vllm_repro.engine.environment import RAY_CREDENTIALS
 from pytest_vllm_repro.support.errors import BadInput
 
 _ADDRESS = re.compile(r"[A-Za-z0-9][\w.-]*:(\d{1,5})", re.ASCII)
-_CREDENTIALS = ("RAY_AUTH_", "RAY_USE_TLS", "RAY_TLS_")
 _CONNECT_SECONDS = 3
 _WHICH = "give the head's HOST:PORT, as in `ray start --address=10.0.0.1:6379`"
 
@@ -32,7 +32,7 @@ def check_reachable(address: str) -> None:
 
 def client_env(address: str) -> dict[str, str]:
     """For a process that joins the cluster: of the caller's settings for Ray, only the credentials."""
-    env = {name: value for name, value in os.environ.items() if name.startswith(_CREDENTIALS)}
+    env = {name: value for name, value in os.environ.items() if name.startswith(RAY_CREDENTIALS)}
     if "RAY_AUTH_TOKEN" in env or "RAY_AUTH_TOKEN_PATH" in env:
         env.setdefault("RAY_AUTH_MODE", "token")
     return {

@@ -29,12 +29,15 @@ class Contact:
     here: str
     """The address of the node that pytest runs on."""
 
+    @property
+    def minor_python(self) -> str:
+        return ".".join(self.python.split(".")[:2])
+
     def ray_pin(self, build: Build) -> list[str]:
         """What the build needs to join the cluster. Raises Blocked where that cannot be had."""
         own = build.packages["ray"]
-        if self.python.split(".")[:2] != build.python_version.split(".")[:2]:
-            wanted = ".".join(self.python.split(".")[:2])
-            raise self.mismatch(build, f"Name an environment with Python {wanted}, or run pytest with it.")
+        if self.minor_python != build.python_version:
+            raise self.mismatch(build, "Name the cluster's environment, or a release, with --vllm.")
         if own != self.ray and not build.managed:
             raise self.mismatch(build, f"Install ray=={self.ray} there, or name the cluster's environment.")
         if not (accepted := _accepted_rays(build)).contains(self.ray, prereleases=True):
@@ -71,7 +74,7 @@ def make_contact(address: str, build: Build, progress: Callable[[str], None]) ->
     if not found["here"]:
         raise Blocked(
             f"this host is not a node of the Ray cluster at {address}, and vLLM's driver has to be on one. "
-            f"Run pytest on one of {', '.join(found['nodes'])}, as the user and in the container that runs Ray."
+            f"Run pytest on {' or '.join(found['nodes'])}, as the user and in the container that runs Ray."
         )
     return Contact(address, found["ray"], found["python"], min(found["here"]))
 
@@ -79,8 +82,8 @@ def make_contact(address: str, build: Build, progress: Callable[[str], None]) ->
 def explain_refusal(address: str, error: str) -> str:
     if _REFUSED.search(error):
         return (
-            f"the Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, "
-            "to the one that the cluster was started with."
+            f"the Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN, or "
+            "RAY_AUTH_TOKEN_PATH, to the one that the cluster was started with."
         )
     return (
         f"no Ray head answered at {address} ({error}). Give the port of `ray start --head --port`, "

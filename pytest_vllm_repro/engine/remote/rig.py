@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.extras import ensure_extras
-from pytest_vllm_repro.builds.spec import Kind
+from pytest_vllm_repro.builds.spec import Kind, Spec
 from pytest_vllm_repro.engine.cluster import CPU_NOTE, Cluster
 from pytest_vllm_repro.engine.faults import Fault, FaultKind
 from pytest_vllm_repro.engine.launch import Launch
@@ -40,7 +40,17 @@ class Remote:
         self._contact: Contact | Blocked | None = None
         self._survey: Survey | None = None
 
-    def survey(self, build: Build) -> Survey:
+    def with_its_python(self, build: Build, install: Callable[[Spec], Build]) -> Build:
+        """The same vLLM on the cluster's version of Python, if it is ours to install."""
+        contact = self._reach(build)
+        if not build.managed or build.python_version == contact.minor_python:
+            return build
+        try:
+            return install(replace(build.spec, python=contact.minor_python))
+        except Blocked as error:
+            raise contact.mismatch(build, str(error)) from None
+
+    def _reach(self, build: Build) -> Contact:
         if build.spec.kind is Kind.IMAGE:
             raise Blocked(
                 f"{build.spec.label} cannot be put on a running Ray cluster. Start Ray in that image on each "
@@ -48,6 +58,16 @@ class Remote:
             )
         if "ray" not in build.packages:
             raise Blocked(f"{build.spec.label} has no Ray; install the cluster's version in that environment")
+        if self._contact is None:
+            try:
+                self._contact = make_contact(self._address, build, self._progress)
+            except Blocked as error:
+                self._contact = error  # so that a wrong token costs its seconds once
+        if isinstance(self._contact, Blocked):
+            raise Blocked(str(self._contact))
+        return self._contact
+
+    def survey(self, build: Build) -> Survey:
         contact, _, extras = self._agree(build, ())
         if self._survey is None:
             with closing(contact.join(build, extras)) as link:
@@ -68,19 +88,13 @@ class Remote:
         return rig
 
     def _agree(self, build: Build, packages: Sequence[str]) -> tuple[Contact, list[str], Path | None]:
-        if self._contact is None:
-            try:
-                self._contact = make_contact(self._address, build, self._progress)
-            except Blocked as error:
-                self._contact = error  # so that a wrong token costs its seconds once
-        if isinstance(self._contact, Blocked):
-            raise Blocked(str(self._contact))
-        pin = self._contact.ray_pin(build)
+        contact = self._reach(build)
+        pin = contact.ray_pin(build)
         try:
             extras = ensure_extras(build, [*packages, *pin], self._progress) if packages or pin else None
         except Blocked as error:
-            raise (self._contact.mismatch(build, str(error)) if pin else error) from None
-        return self._contact, [*packages, *pin], extras
+            raise (contact.mismatch(build, str(error)) if pin else error) from None
+        return contact, [*packages, *pin], extras
 
 
 class RayLease(Lease):
