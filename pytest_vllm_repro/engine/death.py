@@ -116,9 +116,8 @@ class DeathWatch:
 
 
 def _is_vital(end: Exit) -> bool:
-    return (
-        end.root or bool(_VITAL_PROCESS.search(end.name)) or (_UNTITLED_CHILD in end.name and bool(end.code))
-    )
+    by_name = _VITAL_PROCESS.search(end.name) or (_UNTITLED_CHILD in end.name and end.code)
+    return end.root or (bool(by_name) and not end.fork)
 
 
 def _fatal_signal(end: Exit | None) -> Cause | None:

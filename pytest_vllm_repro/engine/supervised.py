@@ -41,6 +41,7 @@ class Exit:
     code: int | None  # negative for a signal; None where the kernel does not tell
     log_size: int  # when the exit was seen
     at: float  # time.monotonic()
+    fork: bool = False  # never seen under a name of its own: a helper before its exec, or a pool's worker
 
 
 def scratch_dir(lease: Lease) -> Path:

@@ -87,6 +87,7 @@ class _Watch:
         self._stopping = False
         self._root = 0
         self._names: dict[int, tuple[str, str]] = {}  # the kernel's 15 letters, and the whole title
+        self._forks: set[int] = set()  # still under their parent's name
         self._pidfds: dict[int, int] = {}
         self._poller = select.poll()
         self._judged: set[int] = set()
@@ -151,6 +152,8 @@ class _Watch:
     def _adopt(self, pid: int, now: procfs.Stat) -> None:
         self._journal.processes[pid] = now.start
         self._names[pid] = (now.comm, now.comm)
+        if now.parent in self._names:
+            self._forks.add(pid)
         with contextlib.suppress(OSError, AttributeError):  # Before Linux 5.3, exits wait for a tick.
             self._pidfds[pid] = os.pidfd_open(pid)
             self._poller.register(self._pidfds[pid], select.POLLIN)
@@ -163,6 +166,8 @@ class _Watch:
             if now and now.start == start and not now.ended:
                 if title := procfs.title(pid, now.comm):
                     self._names[pid] = (now.comm, title)
+                    if now.parent in self._names and title != self._names[now.parent][1]:
+                        self._forks.discard(pid)
                 continue
             status = reaped.get(pid)
             comm, name = self._names.pop(pid)
@@ -175,7 +180,9 @@ class _Watch:
                 os.close(pidfd)
             del self._journal.processes[pid]
             code = None if status is None else os.waitstatus_to_exitcode(status)
-            self._report(pid=pid, name=name, root=pid == self._root, code=code, log_size=self._log_size())
+            end = {"pid": pid, "name": name, "root": pid == self._root, "fork": pid in self._forks}
+            self._report(**end, code=code, log_size=self._log_size())
+            self._forks.discard(pid)
 
     def _notice_shm(self) -> bool:
         entries, now = set(procfs.shm_entries()), time.monotonic()
