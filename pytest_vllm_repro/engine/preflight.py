@@ -1,7 +1,6 @@
 """A rig that starts no engine: it asks the build whether it would accept each command line."""
 
 import json
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.environment import merge
 from pytest_vllm_repro.engine.launch import Launch
 from pytest_vllm_repro.engine.rig import Rig
+from pytest_vllm_repro.engine.serve_command import PREFLIGHT_MODULE
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.site import Command, Site
 from pytest_vllm_repro.engine.watch import TICK, Deadlines
@@ -24,7 +24,8 @@ from pytest_vllm_repro.support.paths import PACKAGE_DIR
 
 __tracebackhide__ = True
 
-_GUEST_MODULE = "vllm_repro_preflight"
+# A folder of its own, so that nothing else of ours can shadow one of the build's modules.
+_GUEST_FOLDER = PACKAGE_DIR / "guest" / "preflight"
 
 
 @dataclass(frozen=True)
@@ -101,14 +102,11 @@ class PreflightRig(Rig):
         return cast(Server, None)  # Nothing is done with it before its peer is started.
 
     def _ask(self, command: Command) -> Answer:
-        # A folder of its own, so that nothing else of ours can shadow one of the build's modules.
-        folder = self.site.folder / f"{command.name}-preflight"
-        folder.mkdir()
-        shutil.copyfile(PACKAGE_DIR / "guest" / "preflight.py", folder / f"{_GUEST_MODULE}.py")
-        report = folder / "report.json"
-        env = merge(command.env, {"PYTHONPATH": str(folder)})
+        report = self.site.folder / f"{command.name}.json"
+        report.touch()  # A container sees only the paths that exist.
+        env = merge(command.env, {"PYTHONPATH": str(_GUEST_FOLDER)})
         args = [str(report), self._device, *command.args]
-        running = self.site.start(replace(command, module=_GUEST_MODULE, args=args, env=env))
+        running = self.site.start(replace(command, module=PREFLIGHT_MODULE, args=args, env=env))
         deadline = time.monotonic() + self.deadlines.start
         while not any(end.root for end in running.tree.exits()) and time.monotonic() < deadline:
             time.sleep(TICK)

@@ -9,6 +9,7 @@ from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.models import GeneratedModel
 
 SERVE_MODULE = "vllm.entrypoints.cli.main"
+PREFLIGHT_MODULE = "vllm_repro_preflight"
 
 # Left alone, vLLM fills the device with KV cache, which is slow and hides stray writes.
 _GENERATED_GPU_GIB = 8

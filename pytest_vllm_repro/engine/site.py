@@ -11,7 +11,7 @@ from pytest_vllm_repro.builds.extras import ensure_extras
 from pytest_vllm_repro.engine.container import ContainerTree
 from pytest_vllm_repro.engine.container_environment import container_environment
 from pytest_vllm_repro.engine.environment import ALWAYS, inherited_environment, merge
-from pytest_vllm_repro.engine.serve_command import SERVE_MODULE
+from pytest_vllm_repro.engine.serve_command import PREFLIGHT_MODULE, SERVE_MODULE
 from pytest_vllm_repro.engine.supervised import Supervised, scratch_dir
 from pytest_vllm_repro.engine.warm import Parents, WarmTree
 from pytest_vllm_repro.hardware.lease import Lease
@@ -75,11 +75,13 @@ class Site:
         environment = self.environment(command)
         argv = [str(self.build.python), "-m", command.module, *command.args]
         if self.build.image:
+            if self.parents:
+                self.lease.notes.append("started cold: an engine in a container cannot be forked")
             contained = ContainerTree(
                 self.build.image, argv, env=environment, log=log, lease=self.lease, scratch=command.scratch
             )
             return Running(command, contained, log, environment)
-        parents = self.parents if command.module == SERVE_MODULE else None
+        parents = self.parents if command.module in (SERVE_MODULE, PREFLIGHT_MODULE) else None
         supervise = partial(WarmTree, parents, self.build) if parents else Supervised
         tree = supervise(argv, env=environment, log=log, lease=self.lease, scratch=command.scratch)
         if isinstance(tree, WarmTree) and tree.why_cold:

@@ -40,7 +40,7 @@ class Bench:
         self._remote = Remote(settings.ray, progress) if settings.ray else None
         self._builds: dict[Spec, Build | ReproError] = {}
         pool = Pool.parse(settings.warm_pool) if settings.warm_pool else Pool.create()
-        self._parents = Parents(pool, settings.start_timeout, progress)
+        self.parents = Parents(pool, settings.start_timeout, progress)
 
     def build(self, spec: Spec) -> Build:
         """Resolved once, so that `nightly` is one build for the whole run and a broken one is tried once."""
@@ -73,7 +73,7 @@ class Bench:
         )
         try:
             site = Site(
-                build, lease, plan.packages, extras, self._parents if warm else None, progress=self.progress
+                build, lease, plan.packages, extras, self.parents if warm else None, progress=self.progress
             )
         except BaseException:
             lease.release()
@@ -96,7 +96,7 @@ class Bench:
     def close(self) -> None:
         self.clear()
         if not self.settings.warm_pool:
-            self._parents.pool.close()
+            self.parents.pool.close()
 
 
 def progress_printer(config: pytest.Config) -> Callable[[str], None]:

@@ -42,6 +42,7 @@ class _Trial(Trial):
         if self.checked is None:
             plan, settings = self.plan, self._bench.settings
             site = open_site(self.build, plan.needs, plan.test, settings.lease_timeout, self._bench.progress)
+            site.parents = self._bench.parents if settings.warm else None
             deadlines = Deadlines(settings.start_timeout, settings.hang_timeout)
             self.checked = PreflightRig(site, deadlines, plan.needs.count > 0, self._answers)
         return self.checked
@@ -101,6 +102,9 @@ class Preflight:
                 file.write(json.dumps(line) + "\n")
         except OSError as error:
             self._problem = f"Cannot write {self._file}: {error}. Choose a folder with --vllm-results=DIR."
+
+    def pytest_sessionfinish(self) -> None:
+        self._bench.close()
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if not self._lines:

@@ -1,6 +1,6 @@
 """Hands a `vllm serve` command line to vLLM's own parser and config loader, and starts nothing.
 
-Usage: python preflight.py REPORT.json {cpu,gpu} serve MODEL [OPTIONS...]
+Usage: python -m vllm_repro_preflight REPORT.json {cpu,gpu} serve MODEL [OPTIONS...]
 """
 
 import contextlib
