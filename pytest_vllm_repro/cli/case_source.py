@@ -149,10 +149,17 @@ def _statement(head: str, value: object, indent: str = "") -> str:
 def _format(value: object, indent: str, used: int) -> str:
     flat = _flat(value)
     brackets = _brackets(value)
-    if brackets is None or len(indent) + used + len(flat) < _WIDTH:
-        return flat
-    opening, items, closing = brackets
     inner = indent + _INDENT
+    if len(indent) + used + len(flat) < _WIDTH:
+        return flat
+    if brackets is None:
+        if not flat.startswith(('"', 'r"')):
+            return flat
+        # Cutting after a space never splits an escape.
+        quote, text = flat[: flat.index('"') + 1], flat[flat.index('"') + 1 : -1]
+        pieces = re.findall(r".{1,90}$|.{1,90} |\S+ ?", text)
+        return "(\n" + "".join(f'{inner}{quote}{piece}"\n' for piece in pieces) + f"{indent})"
+    opening, items, closing = brackets
     body = "".join(f"{inner}{label}{_format(item, inner, len(label))},\n" for label, item in items)
     return f"{opening}\n{body}{indent}{closing}"
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_vllm_repro.cli.output import emit_json
+from pytest_vllm_repro.cli.output import emit_json, say
 from pytest_vllm_repro.cli.pytest_runs import CaseTest, catalogue, find_tests
 from pytest_vllm_repro.cli.reduce_session import Reduction, ReductionSession
 from pytest_vllm_repro.cli.reduce_trials import Trials
@@ -36,14 +36,23 @@ def reduce(
     ] = 1800,
     trials: Annotated[int, typer.Option(min=1, help="Runs of each candidate, for a flaky bug.")] = 1,
     cold: Annotated[bool, typer.Option("--cold", help="Never use warm starts on a CPU build.")] = False,
+    vllm_start_timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="As for pytest.")
+    ] = None,
+    vllm_hang_timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="As for pytest.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Shrink a reproducing test to the requests and settings that its symptom needs."""
     test, bug = _chosen_test(case)
     folder = _new_folder(out, bug)
+    deadlines = {"start": vllm_start_timeout, "hang": vllm_hang_timeout}
+    options = [
+        f"--vllm-{name}-timeout={seconds}" for name, seconds in deadlines.items() if seconds is not None
+    ]
+    say(f"Reducing {test.test}. Each line is one run; Ctrl-C keeps the smallest case so far.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="vllm-reduce-") as scratch:
-        session = ReductionSession(test, bug, Trials(vllm, Path(scratch), trials), folder)
+        session = ReductionSession(test, bug, Trials(vllm, Path(scratch), trials, options), folder)
         reduction = session.run(budget, allow_warm=not cold)
     if as_json:
         emit_json(_to_json(reduction))

@@ -14,7 +14,7 @@ from pytest_vllm_repro.cli.reduce_trials import OutOfTime, Trial, Trials, time_l
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.search.reduce import Finding, Outcome, Reducer, what_was_dropped
 from pytest_vllm_repro.search.reduce_setup import Setup
-from pytest_vllm_repro.support.errors import Blocked
+from pytest_vllm_repro.support.errors import Blocked, ReproError
 from pytest_vllm_repro.verdict.bug import Bug
 
 Ending = Literal["minimal", "out of time", "interrupted"]
@@ -44,6 +44,7 @@ class ReductionSession:
         self._case_file = folder / f"test_{re.sub(r'[^a-z0-9]+', '_', bug.id.lower())}_reduced.py"
         self._warm = False
         self._build = ""
+        self._saved_folders: list[str] = []
 
     def run(self, budget: float, *, allow_warm: bool) -> Reduction:
         first = self._trials.run(self._test.target, "the test as it is")
@@ -65,6 +66,8 @@ class ReductionSession:
             doubt = self._confirm(reducer.best)
         except KeyboardInterrupt:
             ending = "interrupted"
+        except ReproError as error:
+            raise Blocked(f"{error}\nThe smallest case so far is {self._case_file}") from None
         dropped = what_was_dropped(original, reducer.best)
         return Reduction(
             reducer.best, reducer.findings(), dropped, ending, doubt, self._trials.count, self._case_file
@@ -116,8 +119,9 @@ class ReductionSession:
         """`repro.sh` needs the files beside it, so the whole evidence comes along."""
         folder = self._case_file.parent
         try:
-            for earlier in folder.glob("*/engine.log"):
-                shutil.rmtree(earlier.parent)
+            for name in self._saved_folders:
+                shutil.rmtree(folder / name, ignore_errors=True)
+            self._saved_folders = [path.name for path in evidence.iterdir() if path.is_dir()]
             shutil.copytree(evidence, folder, dirs_exist_ok=True)
             self._case_file.write_text(source, encoding="utf-8")
         except OSError as error:

@@ -3,7 +3,7 @@
 import shutil
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,16 +35,19 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, spec: str | None, scratch: Path, repeats: int) -> None:
+    def __init__(self, spec: str | None, scratch: Path, repeats: int, options: Sequence[str]) -> None:
         self.count = 0
         self._specs = [spec] if spec else []
         self._scratch = scratch
         self._repeats = repeats
+        self._options = options
 
     def run(self, target: str, label: str, *, warm: bool = False) -> Trial:
         self.count += 1
         results, started = self._scratch / f"run-{self.count}", time.monotonic()
-        records = run_tests([target], self._specs, results=results, trials=self._repeats, warm=warm)
+        records = run_tests(
+            [target], self._specs, results=results, trials=self._repeats, warm=warm, options=self._options
+        )
         if len(records) != 1:
             raise Blocked(f"{target} gave {len(records)} results, not one; run it with pytest to see why")
         evidence = records[0]["evidence"]

@@ -39,6 +39,11 @@ _ENGINE_VARIABLE = re.compile(
 _HOST_VARIABLE = re.compile(
     r"VISIBLE_DEVICES|_(?:IP|HOST|PORT|PATH|DIR|ROOT|HOME|FILE|IFNAME|HCA)$|PLUGIN|INSECURE"
 )
+_ARCHITECTURE_OF_MODULE = {
+    "qwen3_5": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_next": "Qwen3NextForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+}
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -111,7 +116,7 @@ def _setup(reading: Reading, todo: list[str]) -> Setup:
             todo.append(f"Left out {name}: the text gives its value only as {redact(text)}")
     named = _usable_model(launch.model)
     flags = _flags(launch.options, named, todo)
-    model: GeneratedModel | str = named or generated_model_for(reading.architecture, flags)
+    model: GeneratedModel | str = named or generated_model_for(_architecture(reading), flags)
     if not named:
         missing = (
             f"{redact(launch.model)} is not on this machine" if launch.model else "The text names no model"
@@ -119,13 +124,20 @@ def _setup(reading: Reading, todo: list[str]) -> Setup:
         todo.append(f"{missing}, so a generated model stands in. Give it the dimensions that matter.")
     elif not Path(named).exists():
         todo.append("This downloads the model. `vllm-repro reduce` tries a generated one in its place.")
-    setup = Setup(model, flags, env=_env(launch.env), requests=_requests(reading, todo))
+    setup = Setup(model, flags, env=_env(launch.env), requests=_requests(reading, bool(named), todo))
     if flags.get(BACKEND) == "ray":
         todo.append(
             "The log does not say how many Ray nodes there were; this has one for each pipeline stage."
         )
         setup = replace(setup, nodes=size_of(flags, "pipeline_parallel_size"))
     return setup
+
+
+def _architecture(reading: Reading) -> str | None:
+    """As the log states it, or as the model's source file in the traceback suggests."""
+    files = " ".join(frame.file for frame in reading.cause.frames) if reading.cause else ""
+    suggested = (name for module, name in _ARCHITECTURE_OF_MODULE.items() if f"/models/{module}" in files)
+    return reading.architecture or next(suggested, None)
 
 
 def _usable_model(model: str | None) -> str | None:
@@ -206,7 +218,7 @@ def _env(env: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _requests(reading: Reading, todo: list[str]) -> tuple[Request, ...]:
+def _requests(reading: Reading, real_model: bool, todo: list[str]) -> tuple[Request, ...]:
     if reading.phase == "start":
         return ()
     known = (
@@ -216,6 +228,9 @@ def _requests(reading: Reading, todo: list[str]) -> tuple[Request, ...]:
     )
     todo.append(f"Send the request that killed the engine. {known}.")
     body: dict[str, Any] = {"model": None, "prompt": "Hello", "max_tokens": 16, **reading.sampling}
+    if not (real_model or "min_tokens" in body):
+        # vLLM adds the real model's own stop tokens, which a generated vocabulary lacks.
+        body.pop("stop_token_ids", None)
     if reading.endpoint == "/v1/chat/completions":
         del body["prompt"]
         return (Request(1, reading.endpoint, {**body, "messages": [{"role": "user", "content": "Hello"}]}),)

@@ -6,7 +6,8 @@ from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.support.redact import REDACTED, redact
 from pytest_vllm_repro.verdict.symptoms import Crash
 
-_LONGEST_MATCH = 120
+_LONGEST_MATCH = 200
+_SHORTEST_CUT = 60
 _VARIES = re.compile(
     rf"(?P<secret>{REDACTED})"
     r"|(?P<path>(?<![\w.)/])(?:\w{2,8}://|\.{0,2}/)[\w.@+-]+(?:[/:][\w.@+-]*)+)"
@@ -47,7 +48,10 @@ def telling_line(cause: Cause) -> str:
 def generalise(line: str) -> str | None:
     """A regular expression for the start of `line`, with what belongs to one run left open."""
     if len(line) > _LONGEST_MATCH:
-        line = line[: _LONGEST_MATCH + 1].rpartition(" ")[0] or line[:_LONGEST_MATCH]
+        # What follows the first sentences is mostly advice, which changes between releases.
+        sentence_end = line.find(". ", _SHORTEST_CUT, _LONGEST_MATCH)
+        word_end = line.rfind(" ", 0, _LONGEST_MATCH)
+        line = line[: next(end for end in (sentence_end, word_end, _LONGEST_MATCH) if end > 0)]
     parts, position = [], 0
     for found in _VARIES.finditer(line):
         parts += [_escape(line[position : found.start()]), _GENERAL[str(found.lastgroup)]]

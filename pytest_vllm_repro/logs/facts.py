@@ -23,6 +23,7 @@ _SAID_VERSION = re.compile(
 _LOADING = re.compile(r"Starting to load model (\S+?)\.\.\.")
 _ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,80})")
 _PLATFORM = re.compile(r"(?:detected platform |device_config=)(cpu|cuda|rocm)\b")
+_RANK = re.compile(r"(?:world_size=\d+ rank=|rank )(\d{1,5}) (?:local_rank|in world size)")
 _ENDPOINT = re.compile(r'"POST (/[\w/]{1,80}) HTTP/')
 _START = re.compile(r"non-default args: |vLLM (?:API )?server version")
 _COMMAND_CHARS = 20_000
@@ -43,6 +44,8 @@ class LoggedFacts:
     architecture: str | None = None
     platform: str | None = None
     endpoint: str | None = None
+    ranks: dict[str, int] = field(default_factory=dict)
+    """By pid. Ray workers are left out, since pids repeat from node to node."""
     _launch_lines: dict[str, str] = field(default_factory=dict)
     _request_line: str = ""
 
@@ -58,6 +61,8 @@ class LoggedFacts:
             self.architecture = self.architecture or found[1]
         if not self.platform and (found := _PLATFORM.search(text)):
             self.platform = found[1]
+        if line.writer.pid and (found := _RANK.match(text)) and "Ray" not in str(line.writer.process):
+            self.ranks[line.writer.pid] = int(found[1])
         if '"POST ' in text and (found := _ENDPOINT.search(text)):
             self.endpoint = found[1]
         if "Dumping scheduler output" in text:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Literal
 
@@ -120,7 +120,7 @@ class _Run:
         survived = [s.cause for s in suspects if not blamed and not s.aftermath and not s.report.quoted]
         commands = pasted.commands()
         return Reading(
-            cause=blamed.cause if blamed else None,
+            cause=self._with_rank(blamed) if blamed else None,
             rejected=bool(blamed and blamed.rejected),
             hearsay=bool(blamed and blamed.weight is Weight.HEARSAY),
             phase=phase_of(blamed, self._timeline),
@@ -136,6 +136,12 @@ class _Run:
             sampling=self._facts.sampling(),
             runs=runs,
         )
+
+    def _with_rank(self, suspect: Suspect) -> Cause:
+        cause, writer = suspect.cause, suspect.report.chain[0].line.writer
+        if cause.rank is None and cause.process == writer.process:
+            return replace(cause, rank=self._facts.ranks.get(writer.pid or ""))
+        return cause
 
     def _aftermath(self, suspects: list[Suspect]) -> tuple[Sign, ...]:
         raised = [Sign(s.order, s.aftermath, s.headline) for s in suspects if s.aftermath]

@@ -40,6 +40,12 @@ def test_process_rank_line_and_phase():
     assert [frame.function for frame in reading.cause.frames] == ["worker_busy_loop", "execute_model"]
 
 
+def test_a_pipeline_stages_rank_comes_from_its_own_words():
+    crash = samples.worker_fails(1, samples.OOM).replace("Worker_TP1", "Worker_PP1_TP1")
+    hello = samples.logged("Worker pid=31", "INFO", "state.py:1", "world_size=4 rank=3 local_rank=3")
+    assert (read_text(crash).cause.rank, read_text(hello + crash).cause.rank) == (None, 3)
+
+
 def test_a_ray_worker_is_named_and_its_frames_follow_the_drivers():
     reading = read_text(samples.RAY_KEY_ERROR)
     assert (reading.cause.process, reading.phase) == ("RayWorkerWrapper", "start")

@@ -1,5 +1,6 @@
 import ast
 import json
+import re
 import runpy
 import shlex
 from types import SimpleNamespace
@@ -52,6 +53,23 @@ def test_flags_symptom_and_hardware_come_from_the_log(tmp_path):
     assert case.model.config["num_attention_heads"] % 8 == 0
     assert "TODO: /gone is not on this machine" in case.source
     assert "hunter22" not in case.source
+
+
+def test_a_long_message_and_the_models_family_survive(tmp_path):
+    message = (
+        "the drafter "
+        + 'wrote \\ past the "cache" and ' * 2
+        + "went on to write past 1 more cache " * 3
+        + "twice"
+    )
+    for number, text in enumerate((message, message.replace('"', ""))):
+        crash = samples.traceback(
+            f"ValueError: {text}", *samples.CORE_START, "vllm/models/qwen3_next_mtp.py:forward"
+        )
+        case = draft(tmp_path / str(number), samples.core_fails_to_start(crash))
+        assert re.fullmatch(case.bug.symptom.match, text)
+        assert case.model == models.qwen3_next()
+    assert max(map(len, case.source.splitlines())) <= 110
 
 
 def test_a_model_that_is_here_is_used(tmp_path):
