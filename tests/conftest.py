@@ -14,7 +14,8 @@ collect_ignore = ["cluster"]
 def standin(tmp_path_factory):
     """`standin("0.19.0+cpu")` is the path of a build with the stand-in engine."""
     root = tmp_path_factory.mktemp("builds")
-    return functools.cache(lambda version="0.19.0+cpu": make_build(root / version, version))
+    build = functools.cache(lambda version: make_build(root / version, version))
+    return lambda version="0.19.0+cpu": build(version)
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def own_host(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def run_cases(pytester, standin, own_host):
-    """Runs pytest in a subprocess on `source`, which may use what PREAMBLE defines, against stand-in builds."""
+    """Runs pytest on `source`, which may use what PREAMBLE defines, against stand-in builds."""
     numbers = itertools.count()
 
     def run(source, *options, builds=("0.19.0+cpu",)):

@@ -95,7 +95,8 @@ def _lines(report: dict[str, Any], found: Inventory) -> Iterator[str]:
     yield "\nCases"
     width = max((len(row["id"]) for row in report["cases"]), default=0)
     for row in report["cases"]:
-        yield f"  {row['id']:{width}}  {row['missing'] or 'runs on ' + ' and '.join(row['runs_on']) + ' builds'}"
+        state = row["missing"] or f"runs on {' and '.join(row['runs_on'])} builds"
+        yield f"  {row['id']:{width}}  {state}"
     for title, entries in (("Cleaned up", report["cleaned_up"]), ("Problems", report["problems"])):
         if entries:
             yield f"\n{title}"

@@ -179,7 +179,7 @@ def _wait(command: Sequence[str], stdout: IO[Any] | None, stderr: int | None) ->
             return process.wait()
         except BaseException:
             try:
-                # Ctrl-C at a terminal has reached pytest already, and a second one would cut its clean-up short.
+                # Ctrl-C at a terminal has reached pytest too, and a second would cut its clean-up short.
                 process.wait(0.5)
             except subprocess.TimeoutExpired:
                 process.send_signal(signal.SIGINT)

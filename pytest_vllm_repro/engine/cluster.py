@@ -108,7 +108,7 @@ class Cluster:
 
     def killed_worker(self) -> str | None:
         for end in self._exits():
-            if VLLM_WORKER.search(end.name) and end.code in (None, -signal.SIGKILL):
+            if VLLM_WORKER.search(end.name) and not end.fork and end.code in (None, -signal.SIGKILL):
                 return f"the Ray worker {end.name} (pid {end.pid}) was killed, and no log gives a reason"
         return None
 
@@ -174,7 +174,7 @@ def _node_ip(index: int) -> str:
 
 
 def _is_node_service(end: Exit) -> bool:
-    return end.root or bool(_NODE_SERVICE.search(end.name.partition(" ")[0]))
+    return end.root or (not end.fork and bool(_NODE_SERVICE.search(end.name.partition(" ")[0])))
 
 
 def _callers_caches() -> dict[str, str]:

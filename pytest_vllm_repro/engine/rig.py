@@ -52,8 +52,8 @@ class Rig:
         server.wait_until_serving(self.deadlines.hang)
         if cluster is not None and not cluster.runs_workers():
             raise Blocked(
-                "the engine serves, but not through Ray: no worker runs on the cluster, so the test missed its "
-                "path. Look in the log for the executor that this build chose."
+                "the engine serves, but not through Ray: no worker runs on the cluster, so the test missed "
+                "its path. Look in the log for the executor that this build chose."
             )
         return Engine(server)
 

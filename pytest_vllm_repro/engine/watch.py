@@ -110,8 +110,8 @@ class Watch:
             return self._interference(f"{summary}, because a signal from outside stopped {', '.join(frozen)}")
         if self._stall is not None and not self._stall.counts_tokens:
             return self._interference(
-                f"a request took over {self._deadlines.hang:g} s, and without token counters in /metrics a hang "
-                "looks like a long generation; remove --disable-log-stats or raise --vllm-hang-timeout"
+                f"a request took over {self._deadlines.hang:g} s, and without token counters in /metrics "
+                "a hang looks like a long generation; remove --disable-log-stats or raise --vllm-hang-timeout"
             )
         return Fault(FaultKind.HANG, summary, self.phase, log=self._running.log)
 

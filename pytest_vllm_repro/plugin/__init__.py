@@ -1,4 +1,4 @@
-"""pytest wiring. This loads in every pytest run, so whatever is heavy is imported where it is first needed."""
+"""pytest wiring. This loads in every pytest run, so anything heavy is imported on first use."""
 
 from __future__ import annotations
 

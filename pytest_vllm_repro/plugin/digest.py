@@ -29,7 +29,9 @@ def _split(path: Path) -> tuple[str, dict[str, str]]:
         elif isinstance(node, ast.Module | ast.ClassDef | _Function) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
     tests: dict[str, str] = {}
-    for scope in [module, *(node for node in module.body if isinstance(node, ast.ClassDef))]:
+    classes = [node for node in module.body if isinstance(node, ast.ClassDef)]
+    scopes: list[ast.Module | ast.ClassDef] = [module, *classes]
+    for scope in scopes:
         own = [node for node in scope.body if isinstance(node, _Function) and node.name.startswith("test")]
         for test in own:
             tests[test.name] = tests.get(test.name, "") + ast.unparse(test)

@@ -25,7 +25,7 @@ _BUILDS_HELP = (
 )
 
 MARKERS = (
-    "gpu(count=1, capability=None, memory_gib=None, vendor=None, cpu=False): the devices that a vLLM test needs",
+    "gpu(count=1, capability=None, memory_gib=None, vendor=None, cpu=False): what a vLLM test needs",
     "bug(bug, affects=None, flaky=False): this vLLM test triggers the bug",
     "control(bug): the bug's set-up without its trigger; must be clean on every build",
     "workaround(bug, advice): a control that a user could adopt",

@@ -32,7 +32,7 @@ def final_reports(
     if not _is_own_xfail(last, record):
         vars(verdict).pop("wasxfail", None)
         _apply(item, verdict, record, outcome, own_failure, run_folder)
-    verdict.vllm_record = record
+    vars(verdict).update(vllm_record=record)
     properties = [
         ("verdict", record["verdict"]),
         ("build", record["build"]["spec"]),

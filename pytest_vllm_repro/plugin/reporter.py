@@ -28,11 +28,11 @@ class Reporter:
         self._results: list[Result] = []
         self._locations: dict[str, Location] = {}
         self._problem: str | None = None
+        if link := config.getoption("vllm_link"):
+            Path(link).symlink_to(settings.run_folder)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if link := self._config.getoption("vllm_link"):
-            Path(link).symlink_to(self._settings.run_folder)
         if self._config.getoption("collectonly") or not self._settings.specs:
             return
         try:
@@ -76,7 +76,7 @@ class Reporter:
                 (datetime.now(UTC) - datetime.fromisoformat(record["started"])).total_seconds(), 2
             )
             report.when, report.longrepr = "setup", explain(record, self._settings.run_folder)
-            report.vllm_record = record
+            vars(report).update(vllm_record=record)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         ran = any(result.record["verdict"] != "skipped" for result in self._results)

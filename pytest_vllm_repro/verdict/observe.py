@@ -17,9 +17,9 @@ _LONGEST_REPLY_SHOWN = 300
 
 
 def first_fault(rig: Rig | None, error: BaseException | None, since: float) -> Fault | None:
-    """None only if the body passed and every engine then generated. Requests before `since` are not its own."""
+    """None only if the body passed and every engine then generated. The test began at `since`."""
     if rig is None:
-        return error and _body_fault(error)
+        return None if error is None else _body_fault(error)
     if error is None:
         return rig.fault() or _fault_when_probed(rig)
     if isinstance(error, EngineFault):

@@ -138,5 +138,5 @@ def _check_pattern(owner: str, pattern: object) -> None:
         re.compile(pattern)
     except re.error as error:
         raise BadInput(
-            f"{owner}(match={pattern!r}) is not a regular expression ({error}); use re.escape() for plain text"
+            f"{owner}(match={pattern!r}) is not a regular expression ({error}); re.escape() plain text"
         ) from None

@@ -15,7 +15,8 @@ def test_evidence_is_complete_and_redacted(run_cases, monkeypatch):
     monkeypatch.setenv("VLLM_USE_V1", "0")
     ran = run_cases("""
         def test_one(vllm_serve):
-            engine = vllm_serve(MODEL, api_key="hunter2-key-value", env={"DB_PASSWORD": "password-of-the-test"})
+            env = {"DB_PASSWORD": "password-of-the-test"}
+            engine = vllm_serve(MODEL, api_key="hunter2-key-value", env=env)
             assert engine.complete("fine").status_code == 200
             engine.complete("flood:1;crash:ValueError:bad token hub-token-value")
     """)

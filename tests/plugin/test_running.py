@@ -9,9 +9,9 @@ from tests.gpu_hosts import GpuHost
 ONE_TEST = "def test_one(vllm_serve):\n    vllm_serve(MODEL)\n"
 
 
-def test_trials_get_fresh_fixtures_and_count_only_fair_ones(run_cases, tmp_path):
+def test_trials_get_fresh_fixtures_and_count_only_fair_ones(run_cases):
     ran = run_cases(
-        f"""
+        """
         made = []
 
         @pytest.fixture
@@ -185,7 +185,7 @@ def test_mistakes_in_cases_are_named_before_anything_runs(run_cases, pytester):
         "bug('layer-keyerror')": "*give the Bug(...) itself*",
         "workaround(BUG)": "*missing 1 required positional argument: 'advice'*",
         "needs_vllm('0.20')": "*'0.20' is not a range of releases*",
-        "bug(Bug(id='layer-keyerror', title='t', url='u', symptom=Hang()))": "*already has the id 'layer-keyerror'*",
+        "bug(Bug(id='layer-keyerror', title='t', url='u', symptom=Hang()))": "*already has the id*",
         "bug(Bug(id='x', title='t', url='u', symptom=KeyError))": "*is not a symptom*",
         "bug(Bug(id='x', title='t', url='u', symptom=Crash()))": "*would match every crash*",
     }

@@ -96,8 +96,11 @@ def test_clean_needs_a_generation_after_the_body(run_cases):
 
         def test_stopped_by_the_test(vllm_serve):
             vllm_serve(MODEL).stop()
+
+        def test_a_helper_with_the_cores_title_ends(vllm_serve):
+            vllm_serve(MODEL).complete("helper")
     """)
-    assert list(ran.verdicts.values()) == ["failed", "failed", "clean"]
+    assert list(ran.verdicts.values()) == ["failed", "failed", "clean", "clean"]
     assert "does not generate: 500" in ran["test_stops_generating"]["reason"]
 
 

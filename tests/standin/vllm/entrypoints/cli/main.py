@@ -13,6 +13,7 @@ An action is given as a request's prompt, or for start-up in STANDIN_START:
     orphan                 leaves a child in a session of its own, and a shared-memory segment
     flood:MB               writes that much log, invalid UTF-8 included
     leak:KIB               keeps that much more memory
+    helper                 the core forks a helper, which keeps its title and ends
     sleep:SECONDS          waits
     broken                 (start-up) every route answers 500
 
@@ -37,9 +38,15 @@ from vllm import __version__
 CORE = """
 import ctypes, os, sys
 ctypes.CDLL(None).prctl(15, b"VLLM::EngineCor")
-if sys.stdin.readline():
-    os._exit(1)
-import time; time.sleep(600)
+import time
+for line in sys.stdin:
+    if line == "exit\\n":
+        os._exit(1)
+    if os.fork() == 0:
+        time.sleep(0.3)
+        os._exit(1)
+    os.wait()
+time.sleep(600)
 """
 state = {"tokens": 0, "mute": False, "broken": False, "serving": False}
 kept = []
@@ -122,6 +129,9 @@ def act(action):
             os.write(1, (b"INFO [loggers.py:1] chatter \xff\xfe".ljust(127) + b"\n") * 8192)
     elif name == "leak":
         kept.append(b"x" * 1024 * int(values[0]))
+    elif name == "helper":
+        state["core"].stdin.write(b"fork\n")
+        time.sleep(0.6)
     elif name == "sleep":
         time.sleep(float(values[0]))
     return 200
@@ -180,9 +190,12 @@ def main():
     log("APIServer", "INFO", "utils.py:1", f"started with {' '.join(sys.argv[1:])}")
     # Its first word is the title that real vLLM gives the process.
     state["core"] = subprocess.Popen(
-        ["VLLM::EngineCore", "-S", "-c", CORE], executable=os.path.realpath(sys.executable), stdin=subprocess.PIPE,
-        bufsize=0, env={**os.environ, "PYTHONHOME": sys.base_prefix},
-    )  # fmt: skip
+        ["VLLM::EngineCore", "-S", "-c", CORE],
+        executable=os.path.realpath(sys.executable),
+        stdin=subprocess.PIPE,
+        bufsize=0,
+        env={**os.environ, "PYTHONHOME": sys.base_prefix},
+    )
     if actions := os.environ.get("STANDIN_START"):
         time.sleep(0.15)
         for action in actions.split(";"):
