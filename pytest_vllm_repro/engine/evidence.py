@@ -92,5 +92,6 @@ def _copy_log(source: Path, target: Path) -> None:
     """Latin-1 carries any bytes through unchanged. Chunks end at line ends, so no secret is cut in two."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reader, target.open("wb") as writer:
-        while chunk := reader.read(_CHUNK) + reader.readline(_CHUNK):
+        end = source.stat().st_size  # A live engine can write faster than this copies.
+        while reader.tell() < end and (chunk := reader.read(_CHUNK) + reader.readline(_CHUNK)):
             writer.write(redact(chunk.decode("latin-1")).encode("latin-1"))
