@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import socket
+import stat
 import subprocess
 import tempfile
 import threading
@@ -63,6 +64,15 @@ class Pool:
     def __str__(self) -> str:
         return f"{self.owner[0]}:{self.owner[1]}:{self.folder}"
 
+    @property
+    def is_private(self) -> bool:
+        """Its name shows on command lines before it is made, and requests hold the caller's keys."""
+        try:
+            status = self.folder.lstat()
+        except OSError:
+            return False
+        return status.st_uid == os.geteuid() and status.st_mode == stat.S_IFDIR | 0o700
+
     def parents(self) -> list[Path]:
         """The most recently used first."""
         used = {}
@@ -79,6 +89,8 @@ class Pool:
                 (parent / RETIRE).touch()
 
     def close(self) -> None:
+        if not self.is_private:
+            return
         self.retire(self.parents())
         deadline = time.monotonic() + _LEAVING_SECONDS
         while any(self.folder.glob("*")) and time.monotonic() < deadline:
@@ -104,6 +116,10 @@ class Parents:
         with self._asking:
             if build.id in self._lost:
                 raise NotWarm(self._lost[build.id])
+            with contextlib.suppress(OSError):
+                self.pool.folder.mkdir(mode=0o700)
+            if not self.pool.is_private:
+                raise NotWarm(f"cannot make the private folder {self.pool.folder}")
             for parent in self.pool.parents():
                 if parent.name.startswith(f"{build.id}-"):
                     try:
@@ -132,7 +148,6 @@ class Parents:
 
     def _load(self, build: Build, module: str, env: Mapping[str, str]) -> Path:
         """Returns once the parent listens. It answers when it has imported vLLM."""
-        self.pool.folder.mkdir(mode=0o700, exist_ok=True)
         parent = Path(tempfile.mkdtemp(prefix=f"{build.id}-", dir=self.pool.folder))
         env = {**env, "TMPDIR": str(parent), TOKEN_VARIABLE: TOKEN_ROOM}
         orders = {

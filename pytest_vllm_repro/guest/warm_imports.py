@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-import importlib
+import importlib.util
 import os
+import re
 import sys
 import threading
 
@@ -18,38 +19,49 @@ if TYPE_CHECKING:
 
 # Every tree has its own, and `warm_process.set_environment` makes them take effect.
 _PER_TREE = frozenset({"TMPDIR", TOKEN_VARIABLE})
+# By the loader, the interpreter and native libraries, where no look-up can be seen.
+_READ_AT_LOAD = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_")
+_WORKER_SETTING = re.compile(r"""os\.environ\[["']((?:KMP|TORCHINDUCTOR)_\w+)["']\] = ["']([\w,]*)["']""")
 # NVML opens /dev/nvidiactl too, and is harmless. These are opened by cuInit and hipInit.
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")
 
 
 class Preloaded:
-    def __init__(self, before: dict[str, str], read: set[str], unfit: str | None) -> None:
+    def __init__(
+        self, before: dict[str, str], ahead: dict[str, str], read: set[str], unfit: str | None
+    ) -> None:
         self._before = before
-        self.after = dict(os.environ)
-        self.read = read
-        """The variables that Python code looked up during the imports."""
+        self._for_workers = dict(os.environ)
+        self._after = {name: value for name, value in os.environ.items() if ahead.get(name) != value}
+        self._read = read  # the variables that Python code looked up during the imports
         self._unfit = unfit
 
     def refusal(self, env: Mapping[str, str]) -> dict[str, Any] | None:
         """Native code reads variables unseen, so only vLLM's own may differ, and only unread ones."""
-        differs = [
-            name
-            for name in differences(self._before, env)
-            if name in self.read or not name.startswith("VLLM_")
-        ]
-        if differs:
+        changed = differences(self._before, env)
+        if differs := [name for name in changed if name in self._read or not name.startswith("VLLM_")]:
             return {"differs": differs}
         return {"unfit": self._unfit} if self._unfit else None
 
     def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, as the imports would have left it."""
         result = dict(env)
-        for name in differences(self._before, self.after):
-            if name in self.after:
-                result[name] = self.after[name].replace(self._before["TMPDIR"], env["TMPDIR"])
+        for name in differences(self._before, self._after):
+            if name in self._after:
+                result[name] = self._after[name].replace(self._before["TMPDIR"], env["TMPDIR"])
             else:
                 result.pop(name, None)
         return result
+
+    def too_late_for(self, env: Mapping[str, str], *, worker: bool) -> list[str]:
+        """What the engine has set for a child of its own, and only a new interpreter would heed."""
+        had = self._for_workers if worker else self._after
+        had = {
+            name: value.replace(self._before["TMPDIR"], env.get("TMPDIR", "")) for name, value in had.items()
+        }
+        return [
+            name for name in differences(had, env) if name in self._read or name.startswith(_READ_AT_LOAD)
+        ]
 
 
 def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
@@ -57,6 +69,8 @@ def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
 
 
 def preload(env: dict[str, str], required: Sequence[str], optional: Sequence[str]) -> Preloaded:
+    ahead = {name: value for name, value in _workers_settings().items() if name not in env}
+    os.environ.update(ahead)
     read: set[str] = set()
     plain = type(os.environ)
 
@@ -75,7 +89,19 @@ def preload(env: dict[str, str], required: Sequence[str], optional: Sequence[str
     gc.freeze()
     gc.enable()
     sys.stdout.flush()
-    return Preloaded(env, read, unfit)
+    return Preloaded(env, ahead, read, unfit)
+
+
+def _workers_settings() -> dict[str, str]:
+    """The constants that vLLM's CPU platform sets for its workers' imports.
+
+    This is a guess from its source. Where it is wrong, `too_late_for` has the workers start cold.
+    """
+    spec = importlib.util.find_spec("vllm")
+    if "VLLM_CPU_OMP_THREADS_BIND" not in os.environ or not (spec and spec.origin):
+        return {}
+    source = procfs.read(os.path.join(os.path.dirname(spec.origin), "platforms", "cpu.py"))
+    return dict(_WORKER_SETTING.findall(source.decode(errors="replace")))
 
 
 def _import_all(required: Sequence[str], optional: Sequence[str]) -> str | None:

@@ -115,4 +115,4 @@ def _become_engine(plan: dict[str, Any], state: process.State, loaded: Preloaded
     open_nursery(loaded)
     _, _, module, *arguments = plan["argv"]
     sys.argv = ["-m", *arguments]
-    process.run_as_main(f"__import__('runpy')._run_module_as_main({module!r})")
+    process.run_as_main(process.module_runner(module))

@@ -71,6 +71,11 @@ def run_as_main(code: str) -> None:
     ctypes.pythonapi.Py_Exit(1 if ctypes.pythonapi.PyRun_SimpleString(code.encode()) else 0)
 
 
+def module_runner(module: str) -> str:
+    """The code for `python -m`."""
+    return f"__import__('runpy')._run_module_as_main({module!r})"
+
+
 def set_subreaper(on: bool) -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, int(on), 0, 0, 0)
 

@@ -13,6 +13,7 @@ import os
 import resource
 import signal
 import socket
+import subprocess
 import sys
 import threading
 
@@ -26,51 +27,83 @@ if TYPE_CHECKING:
     from .warm_imports import Preloaded
 
 _SPAWNED = "--multiprocessing-fork"
-_exec_child = multiprocessing.util.spawnv_passfds
+_INSPECTOR = "vllm.model_executor.models.registry"  # run to ask a model class what it supports
+_spawn_cold = multiprocessing.util.spawnv_passfds
+_popen_cold = vars(subprocess.Popen)["_execute_child"]
 
 
 def open_nursery(loaded: Preloaded, without: Sequence[int] = ()) -> None:
     """A pipe that the nursery held too would hide this process's death: name those in `without`."""
-    ours, theirs = socket.socketpair()
-    asker, asking = os.getpid(), threading.Lock()
-
-    def nurse() -> None:
-        ours.close()
-        for descriptor in without:
-            os.close(descriptor)
-        _serve(theirs, loaded)
-
-    process.fork(nurse)
-    theirs.close()
+    nursery = _Nursery(loaded, without)
 
     def spawn(path: Any, args: Sequence[Any], passfds: Sequence[int]) -> int:
         words = [os.fsdecode(word) for word in args]
         # vLLM binds workers to NUMA nodes by putting a wrapper in the interpreter's place.
-        if words[-1] == _SPAWNED and words[0] == sys.executable and os.getpid() == asker:
-            with asking, contextlib.suppress(OSError, EOFError):
-                return _ask(ours, words, passfds)
-        return _exec_child(path, args, passfds)
+        if words[0] == sys.executable and words[-1] == _SPAWNED:
+            descriptors = {number: number for number in (0, 1, 2, *map(int, passfds))}
+            if pid := nursery.ask(words[-2], [_SPAWNED], descriptors, worker=True):
+                return pid
+        return _spawn_cold(path, args, passfds)
+
+    def execute_child(popen: Any, *how: Any) -> None:
+        args, env, pipes = how[0], how[6], how[10:16]
+        if args == [sys.executable, "-m", _INSPECTOR] and env is None and -1 not in pipes:
+            descriptors = {0: pipes[0], 1: pipes[3], 2: pipes[5]}
+            if pid := nursery.ask(process.module_runner(_INSPECTOR), [], descriptors, worker=False):
+                popen.pid, popen._child_created = pid, True
+                popen._close_pipe_fds(*pipes)
+                return
+        _popen_cold(popen, *how)
 
     multiprocessing.util.spawnv_passfds = spawn  # type: ignore[assignment]
+    subprocess.Popen._execute_child = execute_child  # type: ignore[attr-defined]
 
 
-def _ask(nursery: socket.socket, words: list[str], passfds: Sequence[int]) -> int:
-    numbers = sorted({0, 1, 2, *map(int, passfds)})
-    request = {
-        "words": words,
-        "numbers": numbers,
-        "env": dict(os.environ),
-        "cwd": os.getcwd(),
-        "cores": sorted(os.sched_getaffinity(0)),
-        "most_files": resource.getrlimit(resource.RLIMIT_NOFILE),
-    }
-    # The copy is orphaned on purpose. For that moment, orphans below this process fall to it.
-    process.set_subreaper(True)
-    try:
-        process.send(nursery, request, numbers)
-        return int(process.receive(nursery)[0])
-    finally:
-        process.set_subreaper(False)
+class _Nursery:
+    def __init__(self, loaded: Preloaded, without: Sequence[int]) -> None:
+        self._loaded = loaded
+        self._asker = os.getpid()
+        self._asking = threading.Lock()
+        self._socket, theirs = socket.socketpair()
+
+        def nurse() -> None:
+            self._socket.close()
+            for descriptor in without:
+                os.close(descriptor)
+            _serve(theirs, loaded)
+
+        process.fork(nurse)
+        theirs.close()
+
+    def ask(
+        self, code: str, arguments: list[str], descriptors: dict[int, int], *, worker: bool
+    ) -> int | None:
+        """The pid of a new child that runs `code`, or None if that takes a new interpreter."""
+        if os.getpid() != self._asker:
+            return None
+        if unheeded := self._loaded.too_late_for(os.environ, worker=worker):
+            why = f"it needs {', '.join(unheeded)} when it imports vLLM"
+            os.write(2, f"vllm-repro: a child process starts cold: {why}\n".encode())
+            return None
+        request = {
+            "code": code,
+            "arguments": arguments,
+            "numbers": list(descriptors),
+            "env": dict(os.environ),
+            "cwd": os.getcwd(),
+            "cores": sorted(os.sched_getaffinity(0)),
+            "most_files": resource.getrlimit(resource.RLIMIT_NOFILE),
+        }
+        with self._asking:
+            # The copy is orphaned on purpose. For that moment, orphans below this process fall to it.
+            process.set_subreaper(True)
+            try:
+                process.send(self._socket, request, list(descriptors.values()))
+                return int(process.receive(self._socket)[0])
+            except (OSError, EOFError):
+                return None
+            finally:
+                process.set_subreaper(False)
 
 
 def _serve(asker: socket.socket, loaded: Preloaded) -> None:
@@ -116,8 +149,8 @@ def _become_child(request: dict[str, Any], descriptors: list[int], loaded: Prelo
     os.sched_setaffinity(0, request["cores"])
     os.chdir(request["cwd"])
     process.set_environment(request["env"])
-    process.show_command([request["words"][0], _SPAWNED])
+    process.show_command([sys.executable, *request["arguments"]])
     process.place(dict(zip(request["numbers"], descriptors)))
     open_nursery(loaded, without=[number for number in request["numbers"] if number > 2])
-    sys.argv = ["-c", _SPAWNED]
-    process.run_as_main(request["words"][-2])
+    sys.argv = ["-c", *request["arguments"]]
+    process.run_as_main(request["code"])

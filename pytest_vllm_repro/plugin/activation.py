@@ -2,6 +2,7 @@
 
 import pytest
 
+from pytest_vllm_repro.plugin.ahead import InstallAhead
 from pytest_vllm_repro.plugin.collection import Collection
 from pytest_vllm_repro.plugin.options import setting
 from pytest_vllm_repro.plugin.preflight import Preflight
@@ -22,6 +23,8 @@ def activate(config: pytest.Config) -> Settings:
             config.pluginmanager.register(Preflight(config, settings), "vllm-preflight")
         else:
             config.pluginmanager.register(Runner(config, settings, collection.bugs), "vllm-runner")
+        if len(settings.specs) > 1 and getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":
+            config.pluginmanager.register(InstallAhead(), "vllm-install-ahead")
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(Reporter(config, settings), "vllm-reporter")
     return config.stash[_SETTINGS]

@@ -10,6 +10,7 @@ import pytest
 
 from pytest_vllm_repro.plugin.digest import source_digest
 from pytest_vllm_repro.plugin.fixtures import TRIAL_FIXTURE
+from pytest_vllm_repro.plugin.order import in_order
 from pytest_vllm_repro.plugin.plan import PLAN, make_plan
 from pytest_vllm_repro.plugin.settings import Settings
 from pytest_vllm_repro.support.errors import BadInput
@@ -47,12 +48,9 @@ class Collection:
         yield
         if only := self._config.getoption("vllm_only"):
             self._keep_only(items, set(only))
-        # Build by build, so that neighbours can share an engine. Other tests keep their places.
-        order = {spec: index for index, spec in enumerate(self._settings.specs)}
+        # Other tests keep their places.
         places = [index for index, item in enumerate(items) if PLAN in item.stash]
-        ours = sorted(
-            (items[index] for index in places), key=lambda item: order.get(item.stash[PLAN].spec, 0)
-        )
+        ours = in_order([items[index] for index in places], self._settings)
         for index, item in zip(places, ours, strict=True):
             items[index] = item
 
