@@ -41,4 +41,11 @@ def serve_env(launch: Launch, platform: str) -> dict[str, str]:
     generated = isinstance(launch.model, GeneratedModel)
     if platform == "cpu" and not launch.sets("kv_cache_memory_bytes"):
         env["VLLM_CPU_KVCACHE_SPACE"] = str(_GENERATED_CPU_CACHE_GIB if generated else _REAL_CPU_CACHE_GIB)
+    if (
+        platform == "cpu"
+        and generated
+        and (not launch.sets("enforce_eager") or launch.value("enforce_eager") == "")
+    ):
+        # Even in eager mode a CPU build compiles its sampler, which needs g++ and half a minute.
+        env["TORCHDYNAMO_DISABLE"] = "1"
     return env
