@@ -110,7 +110,7 @@ class RemoteCluster(Cluster):
         return any(found and VLLM_WORKER.search(found["title"]) for _, found in self._monitor.workers())
 
     def lost_node(self) -> str | None:
-        return self._monitor and self._monitor.lost
+        return self._monitor.lost if self._monitor else None
 
     def trouble(self) -> str | None:
         """Asks every node now, where `lost_node` knows only the past."""

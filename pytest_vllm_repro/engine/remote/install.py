@@ -64,7 +64,7 @@ class Installer:
         """The build with its extras, the cluster's Ray among them, and the wheel files that must travel."""
         build, extras = self._site.build, self._site.extras
         added = importlib.metadata.distributions(path=[str(extras)]) if extras else ()
-        packages = {**build.packages, **{canonicalize_name(each.name): each.version for each in added}}
+        packages = build.packages | {str(canonicalize_name(each.name)): each.version for each in added}
         urls, wheels = dict(build.urls), {}
         for package, url in build.urls.items():
             if url.startswith("file:") and (wheel := Path(unquote(urlsplit(url).path))).is_file():

@@ -112,6 +112,14 @@ def on_node(ip: str, doing: str) -> Iterator[None]:
         raise Blocked(f"cannot {doing} on Ray node {ip}: {error}") from None
 
 
+@contextmanager
+def in_cluster(address: str) -> Iterator[None]:
+    try:
+        yield
+    except LinkError as error:
+        raise Blocked(f"the Ray cluster at {address} failed ({error}); see `ray status`") from None
+
+
 def take_survey(link: Link, address: str, here: str) -> Survey:
     """Nodes that offer no GPU can run no worker, so nothing is started on them."""
     listed = link.call("nodes")

@@ -14,7 +14,7 @@ from pytest_vllm_repro.engine.faults import Fault, FaultKind
 from pytest_vllm_repro.engine.launch import Launch
 from pytest_vllm_repro.engine.remote.cluster import Booking, RemoteCluster
 from pytest_vllm_repro.engine.remote.contact import Contact, make_contact
-from pytest_vllm_repro.engine.remote.nodes import Node, Survey, take_survey
+from pytest_vllm_repro.engine.remote.nodes import Node, Survey, in_cluster, take_survey
 from pytest_vllm_repro.engine.rig import Rig
 from pytest_vllm_repro.engine.site import Command, Site
 from pytest_vllm_repro.engine.watch import Deadlines
@@ -70,7 +70,7 @@ class Remote:
     def survey(self, build: Build) -> Survey:
         contact, _, extras = self._agree(build, ())
         if self._survey is None:
-            with closing(contact.join(build, extras)) as link:
+            with closing(contact.join(build, extras)) as link, in_cluster(self._address):
                 self._survey = take_survey(link, self._address, contact.here)
         return self._survey
 
@@ -81,7 +81,8 @@ class Remote:
         contact, packages, extras = self._agree(build, packages)
         devices = _devices((survey.here, *survey.others), needs, build.platform, max(needs.count, 1))
         with ExitStack() as undo:
-            lease = undo.enter_context(RayLease(devices[: max(needs.count, 1)]))
+            lease = RayLease(devices[: max(needs.count, 1)])
+            undo.callback(lease.release)
             booking = Booking(contact, survey, needs, patience, self._progress)
             rig = RemoteRig(Site(build, lease, packages, extras), deadlines, lease, booking)
             undo.pop_all()
@@ -113,7 +114,7 @@ class RayLease(Lease):
         return {}
 
     def trouble(self) -> str | None:
-        return self.cluster and self.cluster.trouble()
+        return self.cluster.trouble() if self.cluster else None
 
 
 class RemoteRig(Rig):
@@ -128,7 +129,8 @@ class RemoteRig(Rig):
         build, booking = self.site.build, self._booking
         cluster = self._lease.cluster = RemoteCluster(self.site, "ray-1", nodes, booking)
         self.clusters.append(cluster)
-        cluster.start(self.deadlines.start)
+        with in_cluster(cluster.address):
+            cluster.start(self.deadlines.start)
         share = len(self._lease.devices) // nodes
         self._lease.devices = _devices(cluster.members, booking.needs, build.platform, share)
         members = ", ".join(node.ip for node in cluster.members)
