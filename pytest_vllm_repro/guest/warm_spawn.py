@@ -55,7 +55,7 @@ def open_nursery(loaded: Preloaded, without: Sequence[int] = ()) -> None:
                 return
         _popen_cold(popen, *how)
 
-    multiprocessing.util.spawnv_passfds = spawn  # type: ignore[assignment]
+    multiprocessing.util.spawnv_passfds = spawn
     subprocess.Popen._execute_child = execute_child  # type: ignore[attr-defined]
 
 
