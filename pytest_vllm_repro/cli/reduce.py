@@ -1,15 +1,16 @@
 """`vllm-repro reduce`: the smallest launch and requests that still show a case's symptom."""
 
 import itertools
-import signal
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.cli import bisect_trials as shared
 from pytest_vllm_repro.cli.output import emit_json, say
-from pytest_vllm_repro.cli.pytest_runs import CaseTest, catalogue, find_tests
+from pytest_vllm_repro.cli.pytest_runs import CaseTest, catalogue
 from pytest_vllm_repro.cli.reduce_session import Reduction, ReductionSession
 from pytest_vllm_repro.cli.reduce_trials import Trials
 from pytest_vllm_repro.results.text import count, printable
@@ -25,7 +26,7 @@ _EARLY_ENDINGS = {
 
 
 def reduce(
-    case: Annotated[str, typer.Argument(help="A case's id, or the path or node id of one test.")],
+    case: shared.Case,
     vllm: Annotated[str | None, typer.Option(metavar="SPEC", help="A build that has the bug.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder for the result; reduced-ID by default.")
@@ -36,23 +37,19 @@ def reduce(
     ] = 1800,
     trials: Annotated[int, typer.Option(min=1, help="Runs of each candidate, for a flaky bug.")] = 1,
     cold: Annotated[bool, typer.Option("--cold", help="Never use warm starts on a CPU build.")] = False,
-    vllm_start_timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="As for pytest.")
-    ] = None,
-    vllm_hang_timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="As for pytest.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    start_timeout: shared.StartTimeout = None,
+    hang_timeout: shared.HangTimeout = None,
+    pytest_option: shared.PytestOptions = None,
+    as_json: shared.AsJson = False,
 ) -> None:
     """Shrink a reproducing test to the requests and settings that its symptom needs."""
-    test, bug = _chosen_test(case)
-    folder = _new_folder(out, bug)
-    deadlines = {"start": vllm_start_timeout, "hang": vllm_hang_timeout}
-    options = [
-        f"--vllm-{name}-timeout={seconds}" for name, seconds in deadlines.items() if seconds is not None
-    ]
-    say(f"Reducing {test.test}. Each line is one run; Ctrl-C keeps the smallest case so far.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="vllm-reduce-") as scratch:
-        session = ReductionSession(test, bug, Trials(vllm, Path(scratch), trials, options), folder)
+    options = shared.pytest_options(start_timeout, hang_timeout, None, pytest_option)
+    with shared.stopping_on_signals("Interrupted."), tempfile.TemporaryDirectory(prefix="reduce-") as scratch:
+        test = shared.Trials.plan(case, [parse_spec(vllm)], Path(scratch), options).test
+        bug = _bug_of(test)
+        runs = Trials(vllm, Path(scratch), trials, options)
+        session = ReductionSession(test, bug, runs, _new_folder(out, bug))
+        say("Each line is one run. Ctrl-C keeps the smallest case so far.")
         reduction = session.run(budget, allow_warm=not cold)
     if as_json:
         emit_json(_to_json(reduction))
@@ -62,24 +59,18 @@ def reduce(
         raise typer.Exit(1)
 
 
-def _chosen_test(case: str) -> tuple[CaseTest, Bug]:
-    triggers = [test for test in find_tests(case) if test.role == "trigger"]
-    if not triggers:
+def _bug_of(test: CaseTest) -> Bug:
+    if test.role != "trigger":
         raise BadInput(
-            f"{case} has no test marked @pytest.mark.bug, so there is no symptom to keep; "
-            "`vllm-repro triage LOG --new-case test_NAME.py` writes one from its log"
+            f"{test.test} is not marked @pytest.mark.bug, so there is no symptom to keep; "
+            "`vllm-repro triage LOG --new-case test_NAME.py` writes such a test from its log"
         )
-    if len(triggers) > 1:
-        raise BadInput(
-            f"{case} has several triggers; name one:\n  " + "\n  ".join(test.target for test in triggers)
-        )
-    test = triggers[0]
     bug = catalogue([test.target]).bugs[str(test.case)]
     if all(isinstance(symptom, Garbage | Leak) for symptom in bug.symptoms):
         raise BadInput(
             f"{bug.id} shows only in its test's own checks; reduce keeps a Crash, Hang or HttpError"
         )
-    return test, bug
+    return bug
 
 
 def _new_folder(chosen: Path | None, bug: Bug) -> Path:
