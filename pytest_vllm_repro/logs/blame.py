@@ -1,7 +1,9 @@
 """Chooses, among everything that went wrong in one run of an engine, what went wrong first and mattered."""
 
 import re
-from collections import defaultdict, deque
+import sys
+from bisect import bisect
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,12 +32,13 @@ _REPORTS_THAT_PROVE_LIFE = 3
 
 @dataclass
 class Life:
-    """Where, in the order of lines, one engine last showed each sign of life."""
+    """Where, in the order of lines, one engine showed each sign of life or of death."""
 
     ready: int = 0
     answered: int = 0
     progressed: int = 0
-    generating: deque[int] = field(default_factory=lambda: deque(maxlen=_REPORTS_THAT_PROVE_LIFE))
+    generating: list[int] = field(default_factory=list)
+    deaths: list[int] = field(default_factory=list)
 
 
 class Timeline:
@@ -66,6 +69,8 @@ class Timeline:
         elif not _SOURCE_CODE.match(text):
             if kind := aftermath_in(text):
                 self.aftermath.setdefault(kind, Sign(line.order, kind, text.strip()))
+            if kind not in (None, Aftermath.UNREACHABLE) or "encountered a fatal error" in text:
+                self._lives[line.writer.container].deaths.append(line.order)
             if line.level != "WARNING" and _START_FAILED.search(text):
                 self.start_failed = True
 
@@ -102,15 +107,18 @@ def _weight(suspect: Suspect, timeline: Timeline) -> Weight:
 
 
 def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
-    if suspect.report.native:
+    """Whether the engine showed life between this report and its next death."""
+    if (
+        suspect.report.native
+        or _ends_engine_core(suspect)
+        or (suspect.report.quoted and not timeline.aftermath)
+    ):
         return False
     printed, life = suspect.report.chain[-1].line.order, timeline.life_of(suspect)
-    if suspect.report.quoted and not timeline.aftermath:
-        return False
-    if (
-        life.ready > printed
-        or sum(report > printed for report in life.generating) >= _REPORTS_THAT_PROVE_LIFE
-    ):
+    next_death = bisect(life.deaths, printed)
+    died = life.deaths[next_death] if next_death < len(life.deaths) else sys.maxsize
+    reports = bisect(life.generating, died) - bisect(life.generating, printed)
+    if printed < life.ready < died or reports >= _REPORTS_THAT_PROVE_LIFE:
         return True
     unproven = suspect.weight is Weight.UNCLEAR or suspect.report.quoted
     return unproven and max(life.answered, life.progressed) > printed

@@ -170,6 +170,9 @@ SAMPLES = {
     "client-got-a-500": Sample(
         traceback("openai.InternalServerError: Error code: 500", "a.py:<module>"), None
     ),
+    "chatter-after-the-death": Sample(
+        SERVING + worker_fails(1, INDEX_ERROR) + relayed("index 900") + GENERATING * 5, "IndexError"
+    ),
     "side-call-first": Sample(
         SERVING
         + worker_fails(0, "ValueError: bad adapter")
