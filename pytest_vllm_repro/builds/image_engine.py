@@ -136,7 +136,7 @@ class ContainerEngine:
         lines = [line for line in said.splitlines() if not re.match(r"(Run|See) '.*--help'|\s*$", line)]
         text = " ".join(" ".join(lines[-4:]).split())
         fixes = (fix.format(engine=self.name) for sign, fix in _FIXES if re.search(sign, text, re.IGNORECASE))
-        shown = text[-600:].rstrip(".") or "it gave no reason"
+        shown = text[-600:].rstrip(".?") or "it gave no reason"
         return Blocked(f"{self.name} cannot {doing}: {shown}. {next(fixes, otherwise)}.")
 
 
@@ -186,7 +186,10 @@ def _programs() -> list[str]:
 def _connect(program: str) -> ContainerEngine:
     # The podman-docker package installs Podman as `docker`.
     name = "podman" if "podman" in _ask([program, "--version"]).stdout.lower() else "docker"
-    engine = ContainerEngine(program, name, rootless=name == "podman" and os.geteuid() != 0)
+    # An ordinary user's Podman may be a client of root's.
+    asked = [program, "info", "--format={{.Host.Security.Rootless}}"]
+    rootless = name == "podman" and os.geteuid() != 0 and _ask(asked).stdout.strip() == "true"
+    engine = ContainerEngine(program, name, rootless)
     if (done := _ask([program, "version"])).returncode:
         raise engine.failure("be used", done.stderr, f"Make `{name} version` work")
     return engine

@@ -68,7 +68,7 @@ class Rig:
         """Returns at once, for engines that cannot serve until their peers are up."""
         command, port = self.command(launch, cluster, devices, name or f"engine-{len(self.servers) + 1}")
         running = self.site.start(command)
-        client = Client(port, launch.value("api_key") or launch.env.get("VLLM_API_KEY"))
+        client = Client(port, launch.value("api_key") or running.environment.get("VLLM_API_KEY"))
         watch = Watch(running, self.site.lease, cluster, self.alarm, self.deadlines)
         self.servers.append(Server(launch, running, client, watch, self.alarm))
         return self.servers[-1]

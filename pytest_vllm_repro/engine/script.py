@@ -37,14 +37,13 @@ def repro_script(rig: Rig, title: str) -> str:
 
 
 def _template(name: str) -> jinja2.Template:
-    return jinja2.Template(
-        Path(__file__).with_name(name).read_text(encoding="utf-8"),
+    return jinja2.Environment(
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
         comment_start_string="{##",
-    )
+    ).from_string(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
 class _Shell:
