@@ -1,6 +1,8 @@
 """Writes down what was run and what happened, with tokens and keys redacted."""
 
 import json
+import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -17,6 +19,11 @@ from pytest_vllm_repro.support.redact import redact, redact_data
 ENGINE_LOG = "engine.log"
 
 _CHUNK = 1 << 20
+# Evidence gets published, and the caller's other variables may hold secrets under any name.
+_READ_BY_ENGINES = re.compile(
+    r"VLLM_|RAY_|CU(DA|BLAS|DNN)|NVIDIA_|NCCL_|RCCL_|UCX_|NIXL_|GLOO_|(PY)?TORCH|TRITON_|FLASHINFER_|HIP_|HSA_"
+    r"|ROC|HF_|TRANSFORMERS_|TOKENIZERS_|OMP_|MKL_|KMP_|LD_|PATH$|LANG$|LC_"
+)
 
 
 def write_json(path: Path, data: object) -> None:
@@ -59,7 +66,12 @@ def command_line(running: Running, site_folder: Path) -> str:
 def _write_server(folder: Path, server: Server, site_folder: Path) -> None:
     running = server.running
     _copy_log(running.log, folder / ENGINE_LOG)
-    ran = {"command": command_line(running, site_folder), "environment": running.environment}
+    environment = {
+        name: value
+        for name, value in running.environment.items()
+        if name in running.command.env or value != os.environ.get(name) or _READ_BY_ENGINES.match(name)
+    }
+    ran = {"command": command_line(running, site_folder), "environment": environment}
     write_json(folder / "launch.json", {**server.launch.to_json(), **ran})
     lines = (json.dumps(redact_data(_exchange_json(exchange))) + "\n" for exchange in server.client.exchanges)
     (folder / "requests.jsonl").write_text("".join(lines), encoding="ascii")

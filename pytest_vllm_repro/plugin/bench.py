@@ -16,7 +16,6 @@ from pytest_vllm_repro.engine.remote.rig import Remote
 from pytest_vllm_repro.engine.rig import Rig
 from pytest_vllm_repro.engine.site import Site
 from pytest_vllm_repro.engine.warm import Parents, Pool
-from pytest_vllm_repro.engine.watch import Deadlines
 from pytest_vllm_repro.hardware.lease import acquire
 from pytest_vllm_repro.plugin.plan import Plan
 from pytest_vllm_repro.plugin.settings import Settings
@@ -59,7 +58,7 @@ class Bench:
         return self._remote if plan.wants_cluster else None
 
     def open_rig(self, plan: Plan, build: Build, *, warm: bool = False) -> Rig:
-        deadlines = Deadlines(self.settings.start_timeout, self.settings.hang_timeout)
+        deadlines = self.settings.deadlines(build.platform)
         if remote := self.remote(plan):
             return remote.open_rig(build, plan.needs, plan.packages, deadlines, self.settings.lease_timeout)
         extras = ensure_extras(build, plan.packages, self.progress) if plan.packages else None

@@ -10,7 +10,6 @@ from packaging.version import Version
 
 from pytest_vllm_repro.engine.preflight import Answer, PreflightOver, PreflightRig, open_site
 from pytest_vllm_repro.engine.rig import Rig
-from pytest_vllm_repro.engine.watch import Deadlines
 from pytest_vllm_repro.plugin.bench import Bench, progress_printer
 from pytest_vllm_repro.plugin.digest import source_digest
 from pytest_vllm_repro.plugin.fixtures import TRIAL
@@ -43,7 +42,7 @@ class _Trial(Trial):
             plan, settings = self.plan, self._bench.settings
             site = open_site(self.build, plan.needs, plan.test, settings.lease_timeout, self._bench.progress)
             site.parents = self._bench.parents if settings.warm else None
-            deadlines = Deadlines(settings.start_timeout, settings.hang_timeout)
+            deadlines = settings.deadlines(self.build.platform)
             self.checked = PreflightRig(site, deadlines, plan.needs.count > 0, self._answers)
         return self.checked
 

@@ -104,7 +104,8 @@ def make_record(
         "start": rig.started if rig else None,
         "notes": _notes(runs, deciding),
     }
-    return cast(Record, redact_data(record))
+    free_text = {name: redact_data(record.get(name)) for name in ("reason", "cause", "notes")}
+    return cast(Record, record | free_text)
 
 
 def _cause_record(cause: Cause) -> CauseRecord:

@@ -65,8 +65,8 @@ class Runner:
             runs.append(self._run_settled(item, nextitem if is_last else item.parent, number))  # type: ignore[arg-type]
             verdict, rig = runs[-1].judgement.verdict, runs[-1].trial.opened
             if not is_last and (verdict is Verdict.SKIPPED or not (rig and rig.servers)):
-                # Without an engine there is no chance in it. What the next test does not share must still go.
-                item.session._setupstate.teardown_exact(nextitem)
+                # Without an engine there is no chance in it.
+                runs[-1] = _torn_down(item, nextitem, runs[-1])
                 break
         return runs
 
@@ -160,6 +160,14 @@ class Runner:
 
     def pytest_sessionfinish(self) -> None:
         self._bench.close()
+
+
+def _torn_down(item: pytest.Item, nextitem: pytest.Item | None, run: Run) -> Run:
+    """Ends the fixtures that were kept for another trial."""
+    call = pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(nextitem), "teardown")
+    if call.excinfo is None:
+        return run
+    return replace(run, reports=[*run.reports[:-1], pytest.TestReport.from_item_and_call(item, call)])
 
 
 def _needs_cold_retry(run: Run) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_vllm_repro.builds.spec import Spec, parse_spec
 from pytest_vllm_repro.engine.remote.address import check_form, check_reachable
+from pytest_vllm_repro.engine.watch import Deadlines
 from pytest_vllm_repro.plugin.options import option_name, setting
 from pytest_vllm_repro.results.store import new_run_id
 from pytest_vllm_repro.support.errors import BadInput
@@ -25,13 +26,17 @@ class Settings:
     expect: Expectation
     trials: int
     start_timeout: float
-    hang_timeout: float
+    hang_timeout: float | None
     lease_timeout: float
     require_hardware: bool
     ray: str | None
     warm: bool
     warm_pool: str | None
     """The `vllm-repro` command's parents, which outlast one pytest run."""
+
+    def deadlines(self, platform: str) -> Deadlines:
+        # On a GPU the first request may compile kernels for minutes, which is no hang.
+        return Deadlines(self.start_timeout, self.hang_timeout or (60 if platform == "cpu" else 300))
 
     @property
     def run_folder(self) -> Path:
@@ -52,7 +57,7 @@ def read_settings(config: pytest.Config) -> Settings:
         expect=expect,
         trials=int(trials),
         start_timeout=_seconds(config, "vllm_start_timeout"),
-        hang_timeout=_seconds(config, "vllm_hang_timeout"),
+        hang_timeout=_seconds(config, "vllm_hang_timeout") if setting(config, "vllm_hang_timeout") else None,
         lease_timeout=_seconds(config, "vllm_lease_timeout"),
         require_hardware=setting(config, "vllm_require_hardware"),
         ray=_ray_address(config),

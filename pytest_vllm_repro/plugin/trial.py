@@ -1,5 +1,6 @@
 """One run of one test on one build: what it was given, and how it is judged."""
 
+import errno
 import time
 from collections.abc import Iterable
 
@@ -16,7 +17,7 @@ from pytest_vllm_repro.plugin.plan import Plan
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
 from pytest_vllm_repro.verdict.bug import Bug
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict, judge
-from pytest_vllm_repro.verdict.observe import first_fault
+from pytest_vllm_repro.verdict.observe import fault_when_probed, first_fault
 
 __tracebackhide__ = True
 
@@ -87,6 +88,8 @@ class Trial:
             return Judgement(Verdict.SKIPPED, str(error))
         if isinstance(error, Blocked | BadInput):
             return Judgement(Verdict.BLOCKED, str(error))
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return Judgement(Verdict.BLOCKED, f"{error}. Free some space and run the test again.")
         fault = first_fault(self.opened, error, self._began)
         if fault is not None:
             return self._lacking_flag(fault) or judge(fault, self.plan.role.bug, known_bugs)
@@ -106,9 +109,14 @@ class Trial:
         if rig is None:
             return
         only_shared = self._engine is not None and len(rig.servers) == 1 and not rig.servers[0].stopped
-        is_well = self.judgement is not None and rig.alarm.fault is None and not rig.has_pending_requests
-        if following and self.plan.shares_engine_with(following) and only_shared and is_well:
+        if following and self.plan.shares_engine_with(following) and only_shared and self._left_well(rig):
             assert self._engine is not None
             self._bench.kept = Shared(self.plan, rig, self._engine)
         else:
             rig.close()
+
+    def _left_well(self, rig: Rig) -> bool:
+        """A crash that this test set off must not become the next test's verdict."""
+        if self.judgement is None or rig.alarm.fault or rig.has_pending_requests:
+            return False
+        return self.judgement.verdict is Verdict.CLEAN or fault_when_probed(rig) is None

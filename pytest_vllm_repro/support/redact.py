@@ -11,7 +11,7 @@ REDACTED = "REDACTED"
 _SHORTEST_SECRET = 6
 _SECRET_NAME = re.compile(
     r"(?:^|[-_])(?:(?:api|access|secret|private|license)[-_]?key(?:[-_]id)?|secret|passw(?:or)?d|pass|pat"
-    r"|credentials?|authorization|cookie|token|key)$",
+    r"|credentials?|auth(?:orization)?|cookie|token|key)$|(?:^|[-_])(?:secret|password)[-_]",
     re.IGNORECASE,
 )
 # `token` and `key` are everyday words in requests and model configs.

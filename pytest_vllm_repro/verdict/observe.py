@@ -21,7 +21,7 @@ def first_fault(rig: Rig | None, error: BaseException | None, since: float) -> F
     if rig is None:
         return None if error is None else _body_fault(error)
     if error is None:
-        return rig.fault() or _fault_when_probed(rig)
+        return rig.fault() or fault_when_probed(rig)
     if isinstance(error, EngineFault):
         first = rig.fault() or error.fault
         # The body may have added to the account of the same fault, as a load does with its count.
@@ -36,13 +36,13 @@ def first_fault(rig: Rig | None, error: BaseException | None, since: float) -> F
     ):
         return own
     # A bad reply or a broken connection may be the first sign of a dying or hung engine.
-    probed = _fault_when_probed(rig)
+    probed = fault_when_probed(rig)
     if probed is not None and probed.kind is FaultKind.BODY:
         return replace(probed, summary=f"{own.summary}; then {probed.summary}")
     return probed or own
 
 
-def _fault_when_probed(rig: Rig) -> Fault | None:
+def fault_when_probed(rig: Rig) -> Fault | None:
     try:
         rig.prove_alive()
     except EngineFault as raised:

@@ -7,12 +7,14 @@ import pytest
 
 from pytest_vllm_repro.plugin.digest import source_digest
 
-SECRETS = ("hunter2-key-value", "hub-token-value", "password-of-the-test")
+SECRETS = ("hunter2-key-value", "hub-token-value", "password-of-the-test", "oddly-named-secret")
 
 
 def test_evidence_is_complete_and_redacted(run_cases, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hub-token-value")
     monkeypatch.setenv("VLLM_USE_V1", "0")
+    monkeypatch.setenv("TEAM_WEBHOOK", "oddly-named-secret")
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
     ran = run_cases("""
         def test_one(vllm_serve):
             env = {"DB_PASSWORD": "password-of-the-test"}
@@ -24,6 +26,7 @@ def test_evidence_is_complete_and_redacted(run_cases, monkeypatch):
     assert {"repro.sh", "requirements.txt", "build.json", "hardware.json"} <= set(os.listdir(evidence))
     environment = json.loads((evidence / "engine-1" / "launch.json").read_text())["environment"]
     assert environment["VLLM_NO_USAGE_STATS"] == "1"
+    assert environment["NCCL_DEBUG"] == "INFO"
     assert "VLLM_USE_V1" not in environment
     assert "Not passed on to engines: VLLM_USE_V1" in ran.output
     requests = [json.loads(line) for line in (evidence / "engine-1" / "requests.jsonl").open()]

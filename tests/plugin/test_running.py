@@ -67,8 +67,14 @@ def test_neighbours_share_an_engine_until_it_dies(run_cases):
         @pytest.mark.vllm(MODEL, env={"STANDIN_START": "crash"})
         def test_dies_in_set_up(vllm_engine):
             raise AssertionError("never reached")
+
+        def test_fails_and_leaves_it_broken(vllm_engine):
+            assert vllm_engine.complete("mute").status_code == 201
+
+        def test_is_not_blamed(vllm_engine):
+            assert vllm_engine.complete("fine").status_code == 200
     """)
-    ran.result.assert_outcomes(passed=4, xfailed=2)
+    ran.result.assert_outcomes(passed=5, xfailed=2, failed=1)
 
 
 def test_skips_say_what_is_needed_and_what_is_there(run_cases, tmp_path, monkeypatch):

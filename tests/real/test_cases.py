@@ -40,11 +40,10 @@ def test_a_request_kills_the_engine_and_the_script_shows_it_too(tmp_path):
     assert (record["verdict"], record["phase"]) == ("reproduced", "serving")
     evidence = tmp_path / "vllm-results" / record["run"] / record["evidence"]
     launch = json.loads((evidence / "engine-1" / "launch.json").read_text())
-    compiled = {name: value for name, value in launch["environment"].items() if name.endswith("_CACHE_DIR")}
     python = launch["environment"]["PATH"].partition(":")[0] + "/python"
     script = subprocess.run(
         [evidence / "repro.sh"],
-        env={**os.environ, **compiled, "PYTHON": python},
+        env={**os.environ, "PYTHON": python},
         capture_output=True,
         text=True,
     )
