@@ -13,7 +13,7 @@ _VALUES = {
     "vllm_hang_timeout": (
         "SECONDS",
         "",
-        "how long a request may get no token (default: 300; 60 on CPU builds)",
+        "the longest wait for a token (default: 300; 60 on CPU builds)",
     ),
     "vllm_ray": ("HOST:PORT", "", "serve vllm_cluster from this running Ray cluster, not a private one"),
     "vllm_lease_timeout": ("SECONDS", "3600", "how long a test may wait for its devices"),
