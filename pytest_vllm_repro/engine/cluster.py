@@ -106,9 +106,12 @@ class Cluster:
         """A cause that is in a worker's log alone. On one host, Ray forwards it to the engine's in time."""
         return None
 
+    def lost_worker_since(self, moment: float) -> bool:
+        return any(end.at > moment and _is_killed_worker(end) for end in self._exits())
+
     def killed_worker(self) -> str | None:
         for end in self._exits():
-            if VLLM_WORKER.search(end.name) and not end.fork and end.code in (None, -signal.SIGKILL):
+            if _is_killed_worker(end):
                 return f"the Ray worker {end.name} (pid {end.pid}) was killed, and no log gives a reason"
         return None
 
@@ -171,6 +174,10 @@ class Cluster:
 def _node_ip(index: int) -> str:
     """Ray rewrites 127.0.0.1 to the host's outward address, and leaves the rest of loopback alone."""
     return f"127.0.0.{index + 2}"
+
+
+def _is_killed_worker(end: Exit) -> bool:
+    return bool(VLLM_WORKER.search(end.name)) and not end.fork and end.code in (None, -signal.SIGKILL)
 
 
 def _is_node_service(end: Exit) -> bool:

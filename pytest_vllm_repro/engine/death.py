@@ -20,6 +20,7 @@ _LAST_WORDS = re.compile(
     rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
     rb"|WorkerProc (?:failed to start|initialization failed)|Engine background task failed"
     rb"|(?:Worker|Engine core) proc \S+ died unexpectedly|Worker \S+ pid \d+ died"
+    rb"|RayWorkerProc rank=[^\n]{1,80} died unexpectedly"
     rb"|\w*LLMEngine is already dead|[\w.]*EngineDeadError: )"
 )
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -36,6 +36,7 @@ class Watch:
         self._alarm = alarm
         self._deadlines = deadlines
         self._launched = time.monotonic()
+        self._serving_since = float("inf")
         self._stall: StallWatch | None = None
         self._looking = threading.Lock()
         self._over = threading.Event()
@@ -48,13 +49,14 @@ class Watch:
 
     def begin_serving(self, stall: StallWatch | None) -> None:
         self.phase, self._stall = "serving", stall
+        self._serving_since = time.monotonic()
 
     def look(self) -> None:
         """Sounds the alarm for anything that has happened up to now."""
         with self._looking:
             if self._over.is_set():
                 return
-            if self._lost_support() or self.death.is_dead():
+            if self._lost_support() or self.death.is_dead() or self._lost_worker():
                 self._sound(partial(self.death.diagnose, self.phase))
 
     def end(self) -> None:
@@ -91,6 +93,10 @@ class Watch:
         if self._running.tree.supervisor_lost:
             return f"something outside killed the supervisor of {self._running.command.name}"
         return self._cluster.lost_node() if self._cluster else None
+
+    def _lost_worker(self) -> bool:
+        """vLLM can go on waiting for a minute after a Ray worker was killed."""
+        return self._cluster is not None and self._cluster.lost_worker_since(self._serving_since)
 
     def _is_overdue(self) -> bool:
         if self.phase == "start":
