@@ -1,7 +1,8 @@
 """How well three `pytest -n 4` runs pack 8 stand-in GPUs, while a seeded plan kills their processes.
 
 70% of the tests take one GPU, 20% two and 10% four. The lower bound is the GPU-seconds of the test
-bodies over 8. Exits 1 on a GPU held twice, a wrong verdict, a leftover, or a makespan over 1.15 times the bound.
+bodies over 8. Exits 1 on a GPU held twice, a wrong verdict, a leftover, or a makespan over 1.15
+times the bound.
 """
 
 import argparse

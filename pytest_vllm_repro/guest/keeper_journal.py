@@ -12,6 +12,8 @@ from . import keeper_procfs as procfs
 
 TOKEN_VARIABLE = "PYTEST_VLLM_REPRO_TREE"
 _CLEANUP_SECONDS = 30
+# OpenMP writes `<this><pid>_<uid>` and closes it, so only its name tells whose it is.
+_OPENMP_NOTE = "__KMP_REGISTERED_LIB_"
 
 
 def write_json(path: str, data: object) -> None:
@@ -67,6 +69,10 @@ class Journal:
         self.shm = {inode: entries[inode] for inode in known if inode in entries}  # Names can change.
         for pid in self.survivors() if unclaimed else ():
             self.shm.update((inode, entries[inode]) for inode in unclaimed & procfs.shm_in_use(pid))
+        for inode in unclaimed:
+            owner = entries[inode].removeprefix(_OPENMP_NOTE).partition("_")[0]
+            if entries[inode].startswith(_OPENMP_NOTE) and owner in map(str, self.processes):
+                self.shm[inode] = entries[inode]
         return self.shm != known
 
     def sweep(self, patience: float, reaper: int | None = None) -> bool:

@@ -31,7 +31,7 @@ class Footprint:
     def left(self):
         listening = {c.laddr for c in psutil.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
         return [
-            *(f"process {process.pid} {title(process)}" for process in self.running()),
+            *(f"process {process.pid} {title(process)[-40:]}" for process in self.running()),
             *(f"port {address.port}" for address in self.ports & listening),
             *(f"file {file}" for file in self.files if os.path.lexists(file)),
         ]
@@ -49,6 +49,7 @@ class Footprint:
         maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
         inodes = {int(line.split()[4]) for line in maps if f" {SHM}/" in line}
         self.files.update(Path(entry) for entry in os.scandir(SHM) if entry.inode() in inodes)
+        self.files.update(SHM.glob(f"__KMP_REGISTERED_LIB_{process.pid}_*"))
         if (scratch := variable(process, "TMPDIR")) and scratch != os.environ.get("TMPDIR"):
             self.files.add(Path(scratch))
 

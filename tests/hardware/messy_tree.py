@@ -26,6 +26,9 @@ with open(f"/dev/shm/{name}", "w+b") as file:
     file.truncate(4096)
     segment = mmap.mmap(file.fileno(), 4096)
 
+openmp = f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{time.time_ns()}"
+Path(openmp).touch()
+
 if (worker := os.fork()) == 0:
     os.execve("/bin/sleep", ["VLLM::EngineCore", "600"], os.environ)
 
@@ -40,6 +43,6 @@ os.waitpid(middle, 0)
 
 pids = {"root": os.getpid(), "keeper": os.getppid(), "worker": worker, "daemon": int(os.read(reader, 20))}
 draft = report.with_suffix(".new")
-draft.write_text(json.dumps({"pids": pids, "files": [f"/dev/shm/{name}", f"/dev/shm/sem.{name}"]}))
+draft.write_text(json.dumps({"pids": pids, "files": [f"/dev/shm/{name}", f"/dev/shm/sem.{name}", openmp]}))
 draft.replace(report)
 idle()

@@ -87,7 +87,7 @@ def messy_run(host, other_run, tmp_path):
 
 def test_stop_leaves_nothing(messy):
     tree, mess = messy
-    assert len(mess.left()) == 7
+    assert len(mess.left()) == 8
     assert len(os.fsencode(mess.files[-1])) <= 22
     assert {process.pid for process in tree.processes()} == {
         process.pid for name, process in mess.processes.items() if name != "keeper"
@@ -168,7 +168,7 @@ def test_the_journal_is_enough_when_the_keeper_is_killed_too(messy_run, take, tm
     else:
         mess.processes["holder"].kill()
         run.kill()
-        eventually(lambda: len(mess.left()) == 7 and not read_tickets()[0].alive)
+        eventually(lambda: len(mess.left()) == 8 and not read_tickets()[0].alive)
         assert take() if cleaner == "next taker" else sweep_abandoned()[0].startswith("other-run")
     assert mess.left() == []
     assert (tmp_path / "cleaned").exists()
