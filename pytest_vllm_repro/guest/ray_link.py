@@ -29,6 +29,9 @@ class Link:
         self._agents: dict[str, Any] = {}
         self._group: Any = None
 
+    def wake(self) -> None:
+        """Returns once Ray is imported, so that a slow host is not taken for a silent cluster."""
+
     def hello(self) -> dict[str, Any]:
         """Works across versions of Ray and Python, which joining does not."""
         control = ray._raylet.GcsClient(address=self._address)

@@ -16,7 +16,7 @@ from pytest_vllm_repro.engine.remote.address import client_env
 from pytest_vllm_repro.engine.remote.link import Link, LinkError
 from pytest_vllm_repro.support.errors import Blocked
 
-_HELLO_SECONDS = 30  # most of it is for importing Ray on a busy host
+_HELLO_SECONDS = 8
 _OLDEST_RAY = ">=2.43"  # for vLLM's compiled graphs
 _REFUSED = re.compile(r"(?i)authenticat|token")
 
@@ -68,6 +68,7 @@ def make_contact(address: str, build: Build, progress: Callable[[str], None]) ->
         extras = _with_tokens(build, progress)
     with closing(Link(build.python, extras, address)) as link:
         try:
+            link.call("wake")
             found = link.call("hello", timeout=_HELLO_SECONDS)
         except LinkError as error:
             raise Blocked(explain_refusal(address, str(error))) from None
