@@ -23,6 +23,7 @@ class Installs:
         self._ahead: tuple[Spec, subprocess.Popen[bytes]] | None = None
         self._ready: dict[Spec, bool] = {}
         self._tried_ahead: set[Spec] = set()
+        self._blocked: set[Spec] = set()
         self._at_cap = False
         self._measured: tuple[list[Spec], int] = ([], 0)
 
@@ -45,6 +46,8 @@ class Installs:
             self._say(f"{spec.label}: waiting for its install to finish")
             self._ahead[1].wait()
         self.stop()
+        if spec in self._blocked:  # its trial will try once more, and record why
+            return
         self._claim(spec)
         with contextlib.suppress(Blocked):
             ensure_build(spec, self._say)
@@ -79,6 +82,8 @@ class Installs:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
         self._ready[spec] = process.returncode == 0
+        if process.returncode == prefetch.BLOCKED_STATUS:
+            self._blocked.add(spec)
 
     def trim(self, *, needed: Set[str], useful: Set[str]) -> None:
         """Removes builds that this bisect installed until they fit the cap, the `useful` ones last."""
