@@ -46,7 +46,9 @@ def test_new_ray_executor(vllm_serve, vllm_cluster):
 
 @pytest.mark.workaround(BUG, "Span the nodes without Ray: --distributed-executor-backend mp with --nnodes.")
 @pytest.mark.needs_vllm(">=0.11.1", reason="--nnodes")
-def test_mp_executor_across_nodes(vllm_serve):
+def test_mp_executor_across_nodes(vllm_serve, vllm_build):
+    if vllm_build.platform == "cpu" and vllm_build.release and vllm_build.release.release < (0, 20):
+        pytest.skip("CPU builds before 0.20 cannot pass tensors between pipeline stages on different nodes")
     flags = {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp", "nnodes": 2}
     vllm_serve(MODEL, node_rank=1, headless=True, **flags)
     engine = vllm_serve(MODEL, node_rank=0, **flags)

@@ -75,7 +75,7 @@ def _problems(found: Inventory) -> Iterator[str]:
     if shutil.which("git") is None:
         yield "git is not installed; nightlies, commits and git+ builds need it"
     if shutil.which("g++") is None:
-        yield "g++ is not installed; CPU builds need it for real models and for Ray before 0.21"
+        yield "g++ is not installed; CPU builds need it for real models"
     if ignored := ignored_variables():
         yield f"engines will not get {', '.join(ignored)} from this shell; a test sets them with env="
 

@@ -31,6 +31,8 @@ VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
 _NODE_SERVICE = re.compile(r"raylet|gcs_server")
 CPU_SETTINGS = {
     "OMP_NUM_THREADS": "1",
+    # Workers would compile their sampler during the first request, which can outlast the hang deadline.
+    "TORCHDYNAMO_DISABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE": "shm",
 }
