@@ -8,20 +8,24 @@ from tests.gpu_hosts import GpuHost
 
 ONE_GPU, TWO_GPUS = "4xA30 RTX-PRO-6000 GB10 H100 8xMI300X", "4xA30 8xMI300X"
 ONE_NVIDIA = "4xA30 RTX-PRO-6000 GB10 H100"
+# By test, or else by file. Any other test runs on any one GPU.
 SELECTED_ON = {
-    "test_disagg_buffer_oom.py::test_prefills_that_nobody_collects": TWO_GPUS,
+    "test_disagg_buffer_oom.py": TWO_GPUS,
+    "test_disagg_prefill.py": TWO_GPUS,
     "test_disagg_prefill.py::test_as_reported": "8xMI300X",
-    "test_disagg_prefill.py::test_one_gpu_each": TWO_GPUS,
-    "test_json_object_false.py::test_json_object_false": ONE_GPU,
-    "test_memory_growth.py::test_memory_settles": ONE_GPU,
+    "test_disagg_prefill.py::test_through_nixl": "4xA30",
+    "test_mtp_flashinfer.py": ONE_NVIDIA,
     "test_mtp_flashinfer.py::test_as_reported": "RTX-PRO-6000",
-    "test_mtp_flashinfer.py::test_three_draft_tokens": ONE_NVIDIA,
+    "test_mxfp4_lm_head.py": ONE_NVIDIA,
     "test_mxfp4_lm_head.py::test_as_reported": "",
-    "test_mxfp4_lm_head.py::test_half_vocabulary": ONE_NVIDIA,
+    "test_mxfp4_lm_head.py::test_head_not_quantised": "",
     "test_mxfp4_lm_head.py::test_one_gpu": "GB10",
-    "test_ngram_cpu_startup.py::test_ngram_speculation": "",
-    "test_nvfp4_exclamation.py::test_answers_are_words": "RTX-PRO-6000 GB10",
-    "test_ray_pp.py::test_four_nodes_as_reported": TWO_GPUS,
+    "test_ngram_cpu_startup.py": "",
+    "test_ngram_cpu_synthetic_mode.py": "",
+    "test_nvfp4_exclamation.py": "RTX-PRO-6000 GB10",
+    "test_pp_eager_cpu.py": "",
+    "test_ray_pp.py": TWO_GPUS,
+    "test_stop_token_out_of_vocab.py": "",
 }
 FOUND = {
     "4xA30": "found 4 x NVIDIA A30 (8.0)",
@@ -41,13 +45,14 @@ def shipped():
 def test_selection_on_each_reported_host(host, shipped, tmp_path, monkeypatch):
     GpuHost(host, tmp_path / "host").activate(monkeypatch)
     platform = "rocm" if "MI300X" in host else "cuda"
-    reasons = {test.test: (test.needs, test.needs.unmet(inventory(), platform)) for test in shipped.tests}
-    selected = {test for test in SELECTED_ON if reasons[test][1] is None}
-    assert selected == {test for test, hosts in SELECTED_ON.items() if host in hosts.split()}
-    for needs, reason in reasons.values():
+    found = inventory()
+    for test in shipped.tests:
+        hosts = SELECTED_ON.get(test.test, SELECTED_ON.get(test.test.partition("::")[0], ONE_GPU))
+        reason = test.needs.unmet(found, platform)
+        assert (reason is None) == (host in hosts.split()), (test.test, reason)
         if reason is not None:
-            assert reason.startswith(f"needs {needs.describe()}")
-            assert needs.count == 0 or FOUND[host].rstrip(")") in reason
+            assert reason.startswith(f"needs {test.needs.describe()}")
+            assert test.needs.count == 0 or FOUND[host].rstrip(")") in reason
 
 
 def test_every_bug_explains_itself_and_has_a_trigger(shipped):
