@@ -152,7 +152,8 @@ class RemoteCluster(Cluster):
         if self.plugin is None:
             return {}
         write_plugin(self.plugin, "ray_on_cpu", "platform", "platform_class")
-        return {**CPU_SETTINGS, "PYTHONPATH": str(self.plugin)}
+        apart = {"RAY_ON_CPU_SEVERAL_HOSTS": "1"} if self.nodes > 1 else {}
+        return {**CPU_SETTINGS, **apart, "PYTHONPATH": str(self.plugin)}
 
     def _reserve(self, link: Link) -> None:
         booking, platform = self._booking, self._site.build.platform
