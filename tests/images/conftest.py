@@ -91,6 +91,7 @@ def real_podman(tmp_path_factory, standin):
             patch.setenv(name, value)
         engine = Podman(standin)
         try:
+            podman("info")
             name = engine.image().removeprefix("docker://")
             podman("run", "--rm", "--pull=never", "--network=host", "--entrypoint=python3", name, "--version")
         except subprocess.CalledProcessError as error:

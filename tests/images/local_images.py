@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 from pathlib import Path
 
@@ -20,6 +21,11 @@ events_logger = "none"
 # A shell, a compiler for Inductor, and the libraries of both.
 SYSTEM = ["/bin", "/lib", "/lib64", "/usr/bin", "/usr/include", "/usr/lib/gcc", "/usr/lib64"]
 SYSTEM += [f"/usr/lib/{os.uname().machine}-linux-gnu", "/etc/alternatives", "/etc/ld.so.cache"]
+UNUSED = [
+    "idlelib",
+    "ensurepip",
+    f"config-{sysconfig.get_config_var('LDVERSION')}-{os.uname().machine}-linux-gnu",
+]
 
 
 def podman_env(folder):
@@ -27,6 +33,7 @@ def podman_env(folder):
     (folder / "containers.conf").write_text(CONTAINERS_CONF)
     (folder / "storage.conf").write_text(
         f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
+        '[storage.options.overlay]\nskip_mount_home = "true"\n'  # The mount would outlive the tests.
     )
     return {
         "CONTAINERS_CONF": str(folder / "containers.conf"),
@@ -62,13 +69,12 @@ def import_image(name, venv, env=(), system=SYSTEM):
     ) as importer:
         with tarfile.open(fileobj=importer.stdin, mode="w|", bufsize=1 << 20, copybufsize=1 << 20) as tar:
             python = [base / "bin", base / "include", *base.glob("lib/libpython*"), Path(os.__file__).parent]
-            for path in filter(os.path.lexists, [*system, *python]):
-                tar.add(path, filter=_without("site-packages", "test"))
+            for path in filter(os.path.lexists, dict.fromkeys(map(str, [*system, *python]))):
+                tar.add(path, filter=_without("site-packages", "test", *UNUSED))
             tar.add(venv, VENV, filter=_without("site-packages/ray"))
         importer.stdin.close()
         said = importer.stdout.read().decode()
-    if importer.returncode:
-        raise subprocess.CalledProcessError(importer.returncode, command, stderr=said)
+    assert importer.returncode == 0, said
     return f"docker://{name}"
 
 
