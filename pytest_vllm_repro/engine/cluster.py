@@ -78,9 +78,10 @@ class Cluster:
             node = self._site.start(self._node_command(index, devices[index * share : (index + 1) * share]))
             self.running.append(node)
             while STARTED not in (log := node.log.read_text(errors="replace")):
-                if self.lost_node() or time.monotonic() > deadline:
+                if (lost := self.lost_node()) or time.monotonic() > deadline:
                     last_lines = "\n".join(log.strip().splitlines()[-5:])
-                    raise Blocked(f"Ray node {index} did not start. Its log ends:\n{last_lines}")
+                    why = lost or "--vllm-start-timeout passed"
+                    raise Blocked(f"Ray node {index} did not start: {why}. Its log ends:\n{last_lines}")
                 time.sleep(TICK)
 
     def stop(self) -> None:
@@ -100,8 +101,10 @@ class Cluster:
 
     def lost_node(self) -> str | None:
         for node in self.running:
-            if node.tree.supervisor_lost or any(_is_node_service(end) for end in node.tree.exits()):
-                return f"Ray node {node.command.name} died, which says nothing about vLLM"
+            ended = [f"{end.name}, status {end.code}" for end in node.tree.exits() if _is_node_service(end)]
+            if ended or node.tree.supervisor_lost:
+                what = ended[0] if ended else "its supervisor"
+                return f"Ray node {node.command.name} died ({what}), which says nothing about vLLM"
         return None
 
     def worker_cause(self) -> Cause | None:
