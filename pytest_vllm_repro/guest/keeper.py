@@ -152,7 +152,7 @@ class _Watch:
     def _adopt(self, pid: int, now: procfs.Stat) -> None:
         self._journal.processes[pid] = now.start
         self._names[pid] = (now.comm, now.comm)
-        if now.parent in self._names:
+        if pid != self._root:
             self._forks.add(pid)
         with contextlib.suppress(OSError, AttributeError):  # Before Linux 5.3, exits wait for a tick.
             self._pidfds[pid] = os.pidfd_open(pid)
@@ -166,7 +166,7 @@ class _Watch:
             if now and now.start == start and not now.ended:
                 if title := procfs.title(pid, now.comm):
                     self._names[pid] = (now.comm, title)
-                    if now.parent in self._names and title != self._names[now.parent][1]:
+                    if pid in self._forks and self._is_own_name(pid, title, now):
                         self._forks.discard(pid)
                 continue
             status = reaped.get(pid)
@@ -183,6 +183,17 @@ class _Watch:
             end = {"pid": pid, "name": name, "root": pid == self._root, "fork": pid in self._forks}
             self._report(**end, code=code, log_size=self._log_size())
             self._forks.discard(pid)
+
+    def _is_own_name(self, pid: int, title: str, now: procfs.Stat) -> bool:
+        if now.has_execed:
+            return True
+        # An orphan may have its name from anyone. Theirs are read afresh, as they may have just changed.
+        sources = [now.parent] if now.parent in self._names else self._names.keys() - {pid}
+        return all(
+            procfs.title(source, other.comm) not in (title, None)
+            for source in sources
+            if (other := procfs.stat(source))
+        )
 
     def _notice_shm(self) -> bool:
         entries, now = set(procfs.shm_entries()), time.monotonic()

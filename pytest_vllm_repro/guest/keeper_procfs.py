@@ -6,6 +6,7 @@ import contextlib
 import os
 
 SHM = "/dev/shm"
+_PF_FORKNOEXEC = 0x40
 _SPAWNED = "--multiprocessing-fork"  # marks a child of multiprocessing that has no title yet
 
 
@@ -16,6 +17,7 @@ class Stat:
         self.comm = head.partition(b"(")[2].decode(errors="replace")
         self.state = fields[0].decode()
         self.parent = int(fields[1])
+        self.has_execed = not int(fields[6]) & _PF_FORKNOEXEC
         self.start = int(fields[19])
         # A zombie whose other threads are still exiting holds its memory and files.
         self.ended = self.state in "ZX" and int(fields[17]) <= 1

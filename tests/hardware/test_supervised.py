@@ -226,6 +226,13 @@ def test_exits_have_names_codes_and_log_offsets(start, tmp_path):
     assert (first.name, first.code, first.root, first.log_size) == ("VLLM::Worker_TP0", -9, False, 7)
     assert (second.pid, second.code, second.root) == (tree.pid, -15, True)
     assert first.at < second.at
+    assert not first.fork
+
+
+def test_a_fork_that_never_got_a_name_of_its_own_is_marked(start):
+    tree = start("bash", "-c", "( (sleep 0.2; :) & ); sleep 600; :")
+    eventually(lambda: [end for end in tree.exits() if end.name == "bash"] and len(tree.processes()) == 2)
+    assert {end.fork for end in tree.exits() if end.name == "bash"} == {True}
 
 
 def test_a_root_that_exits_at_once_is_reported(start, tmp_path):
