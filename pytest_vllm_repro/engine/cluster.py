@@ -139,6 +139,8 @@ class Cluster:
             "RAY_TMPDIR": str(self.folder),
             # Ray would otherwise kill our workers for the memory that other programs use.
             "RAY_memory_monitor_refresh_ms": "0",
+            # At Ray's default of 15, a worker on a busy host is starved into what looks like a hang.
+            "RAY_worker_niceness": "0",
             "no_grpc_proxy": loopback,
         }
         # A head that finds no such file in its home asks the clouds' metadata addresses where it is.
