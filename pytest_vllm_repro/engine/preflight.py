@@ -95,7 +95,7 @@ class PreflightRig(Rig):
             self._answers[question] = self._ask(command)
         answer = self._answers[question]
         if answer.stage == "import":
-            raise Blocked(f"this build's parser and config loader cannot be imported: {answer.problem}")
+            raise Blocked(f"this build cannot import what its config loader needs: {answer.problem}")
         peer_follows = name == "producer" or launch.value("headless") is not None
         if answer.problem is not None or not peer_follows:
             raise PreflightOver(answer.problem)

@@ -25,6 +25,8 @@ def main() -> None:
     except SystemExit:
         problem = complaints.getvalue().rpartition(" error: ")[2].strip() or "the parser exited"
     except Exception as error:
+        if isinstance(error, ImportError):  # The build lacks something; that says nothing about the case.
+            stage = "import"
         problem = f"{type(error).__name__}: {error}"
     with open(report, "w", encoding="utf-8") as file:
         json.dump({"stage": stage, "problem": problem}, file)
