@@ -5,7 +5,7 @@ READY := .venv/ready
 # The tests start pytest hundreds of times, and each would compile it afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-real test-images lint lint-workflows docs-matrix docs-catalogue
+.PHONY: demo test test-fast test-real test-cluster test-images lint lint-workflows docs-matrix docs-catalogue
 
 demo: $(READY)
 	$(BIN)/pytest -m gpu cases/test_ray_pp.py::test_workers_placed_out_of_order \
@@ -22,6 +22,9 @@ test-real: $(READY)
 
 test-images: $(READY)
 	$(BIN)/pytest tests/images -m images -rs
+
+test-cluster: $(READY)
+	$(BIN)/pytest tests/cluster -rs
 
 lint: $(READY)
 	$(BIN)/ruff check .
