@@ -1,7 +1,7 @@
 """Sharing a host's RAM and cores between engines of CPU builds."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -43,19 +43,27 @@ def logical_devices(count: int) -> tuple[Device, ...]:
     return tuple(Device(at, f"cpu-{at}", "CPU", "cpu", None, SLOT_GIB) for at in range(max(count, 1)))
 
 
-def thread_env(workers: int, release: Version | None) -> dict[str, str]:
-    """For a worker that shares the cores with `workers - 1` others.
-
-    Left alone, every engine pins its threads to the same first cores. So nothing is pinned.
-    """
-    workers = max(workers, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
+def thread_env(held: Sequence[str], count: int, neighbours: int, release: Version | None) -> dict[str, str]:
+    """For `count` workers in the slots `held`, beside `neighbours` workers of other leases."""
+    workers = max(count + neighbours, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
     physical = min(len(cores()), psutil.cpu_count(logical=False) or len(cores()))
-    # Before "nobind" there was "all", said once for each rank.
-    is_old = release is not None and release < Version("0.11.1")
     return {
-        "VLLM_CPU_OMP_THREADS_BIND": "|".join(["all"] * workers) if is_old else "nobind",
+        "VLLM_CPU_OMP_THREADS_BIND": _binding(held, count, release),
         "OMP_NUM_THREADS": str(max(1, (physical - 1) // workers)),  # one core is the API server's
     }
+
+
+def _binding(held: Sequence[str], count: int, release: Version | None) -> str:
+    """Left alone, every engine pins its threads to the same cores. So pinning is off where it can be."""
+    if release is not None and release < Version("0.11.1"):
+        return "|".join(["all"] * count)  # the older word, said once for each rank
+    if release is None or release.release[:2] != (0, 20):
+        return "nobind"
+    # 0.20 dies on "nobind", and on a list that is not exactly as long as the engine has workers.
+    if count > 1:
+        return "auto"
+    shares = min(len(slots()), len(cores()))
+    return ",".join(map(str, cores()[slots().index(held[0]) % shares :: shares]))
 
 
 def _cgroup_memory_limits() -> Iterator[int]:

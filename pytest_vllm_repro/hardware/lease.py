@@ -127,7 +127,7 @@ def acquire(
                 undo.callback(os.close, descriptor)
             if platform == "cpu":
                 devices = cpu.logical_devices(requirement.count)
-                cpu_env = cpu.thread_env(len(devices) + waiter.neighbours, release)
+                cpu_env = cpu.thread_env(list(ticket.claim.held), len(devices), waiter.neighbours, release)
             else:
                 devices, cpu_env = tuple(d for d in candidates if d.uuid in ticket.claim.held), {}
             lease = Lease(ticket, [alive, *locks], devices, cpu_env)

@@ -184,6 +184,11 @@ def test_cpu_engines_share_ram_and_cores(small_cpu_host, take):
     assert large.env()["VLLM_CPU_OMP_THREADS_BIND"].split("|")[3] == "all"
 
 
+def test_engines_that_cannot_be_unpinned_get_cores_of_their_own(small_cpu_host, take):
+    leases = [take(platform="cpu", release=Version("0.20.2")) for _ in range(2)]
+    assert [lease.env()["VLLM_CPU_OMP_THREADS_BIND"] for lease in leases] == ["0,2,4,6,8", "1,3,5,7"]
+
+
 def test_cpu_engines_wait_for_ram_that_others_use(small_cpu_host, take, monkeypatch):
     monkeypatch.setattr("pytest_vllm_repro.hardware.cpu.available_ram_gib", lambda: 1.5)
     with pytest.raises(Blocked, match=r"short of RAM \(1.5 GiB available, 3 needed\)"):
