@@ -22,7 +22,7 @@ TARGET = 1.15
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, default=1000)
-    parser.add_argument("--seconds", type=float, default=3, help="the mean length of a test")
+    parser.add_argument("--seconds", type=float, default=4, help="the mean length of a test")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
