@@ -24,13 +24,13 @@ NEEDED_GB = 20  # the image, and Podman's temporary copy of it
 PLAIN = """
 import pathlib, time
 
-@pytest.mark.gpu(cpu=True)
-def test_plain(vllm_serve):
-    assert vllm_serve(MODEL).complete("Hi", max_tokens=4).status_code == 200
+pytestmark = [pytest.mark.gpu(cpu=True), pytest.mark.vllm(MODEL)]
 
-@pytest.mark.gpu(cpu=True)
-def test_waits(vllm_serve):
-    pathlib.Path("port").write_text(vllm_serve(MODEL).url.rpartition(":")[2])
+def test_plain(vllm_engine):
+    assert vllm_engine.complete("Hi", max_tokens=4).status_code == 200
+
+def test_waits(vllm_engine):
+    pathlib.Path("port").write_text(vllm_engine.url.rpartition(":")[2])
     pathlib.Path("serving").touch()
     time.sleep(600)
 """
@@ -58,22 +58,23 @@ def _callers_home(pytester, monkeypatch):
     monkeypatch.setenv("HOME", HOME)
 
 
-def test_the_ray_case_is_reproduced_and_a_plain_test_is_clean(command, pytester, real_podman):
+def test_the_ray_case_is_reproduced_and_so_is_its_script(command, pytester, real_podman):
     trigger = "test_workers_placed_out_of_order"
     shutil.copy(shipped_cases_dir() / "test_ray_pp.py", pytester.path)
-    result = pytester.run(*command, f"test_ray_pp.py::{trigger}", "test_case.py::test_plain")
+    result = pytester.run(*command, f"test_ray_pp.py::{trigger}")
     ran = Ran(result, read_results(pytester.path / "results"), pytester.path / "results")
-    assert ran.verdicts == {trigger: "reproduced", "test_plain": "clean"}, ran.output
+    assert ran.verdicts == {trigger: "reproduced"}, ran.output
     assert real_podman.containers() == []
 
-    script = subprocess.run([ran.evidence(trigger) / "repro.sh"], capture_output=True, text=True)
+    with_uv = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"}
+    script = subprocess.run([ran.evidence(trigger) / "repro.sh"], env=with_uv, capture_output=True, text=True)
     assert script.returncode == 1, script
     assert "KeyError: 'model.layers." in script.stdout
     assert real_podman.containers() == []
 
 
-def test_nothing_is_left_after_a_kill(command, pytester, real_podman):
-    with subprocess.Popen([*command, "test_case.py::test_waits"], start_new_session=True) as run:
+def test_a_plain_test_is_clean_and_nothing_is_left_after_a_kill(command, pytester, real_podman):
+    with subprocess.Popen([*command, "test_case.py"], start_new_session=True) as run:
         try:
             eventually(lambda: (pytester.path / "serving").exists() or run.poll() is not None, seconds=1800)
             port = int((pytester.path / "port").read_text())
@@ -91,3 +92,4 @@ def test_nothing_is_left_after_a_kill(command, pytester, real_podman):
             os.killpg(run.pid, signal.SIGKILL)
     eventually(lambda: not (real_podman.containers() or any(map(is_alive, tree))))
     eventually(lambda: not any(map(os.path.exists, segments)))
+    assert [record["verdict"] for record in read_results(pytester.path / "results")] == ["clean"]
