@@ -2,7 +2,7 @@
 
     python -m benchmarks.triage_speed [MEGABYTES...]
 
-Each log has a real crash in the middle, and a row counts only if that is found.
+Each log has a crash in the middle, and a row counts only if its cause is found.
 """
 
 import json
