@@ -1,5 +1,6 @@
 import functools
 import itertools
+import signal
 import textwrap
 
 import pytest
@@ -41,3 +42,8 @@ def run_cases(pytester, standin, own_host):
         return Ran(result, read_results(results), results)
 
     return run
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, and runs that tests interrupt would inherit it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
