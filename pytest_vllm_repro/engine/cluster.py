@@ -18,6 +18,7 @@ from pytest_vllm_repro.engine.supervised import Exit, reserve_ports, scratch_dir
 from pytest_vllm_repro.engine.watch import TICK
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.logs.cause import Cause
+from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.paths import GUEST_DIR
 from pytest_vllm_repro.support.redact import learn_secret
@@ -27,6 +28,9 @@ STARTED = "Ray runtime started"
 BOOTSTRAP_CONFIG = "provider: {type: local}"
 
 _OBJECT_STORE_BYTES = 300_000_000
+_JUST_NOW_SECONDS = 5
+_LAST_TRACEBACKS_BYTES = 1 << 16
+_WORKER_LOOP = "executor/multiproc_executor.py"
 VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
 _NODE_SERVICE = re.compile(r"raylet|gcs_server")
 CPU_SETTINGS = {
@@ -108,7 +112,12 @@ class Cluster:
         return None
 
     def worker_cause(self) -> Cause | None:
-        """A cause that is in a worker's log alone. On one host, Ray forwards it to the engine's in time."""
+        """A worker's error of a moment ago. Ray can forward it after the core has died of its effects."""
+        for log in self.worker_logs():
+            if time.time() - log.stat().st_mtime < _JUST_NOW_SECONDS:
+                cause = read_log(log, start=max(0, log.stat().st_size - _LAST_TRACEBACKS_BYTES)).cause
+                if cause and any(frame.file.endswith(_WORKER_LOOP) for frame in cause.frames):
+                    return cause
         return None
 
     def lost_worker_since(self, moment: float) -> bool:

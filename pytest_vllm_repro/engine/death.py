@@ -59,7 +59,9 @@ class DeathWatch:
                 "such as the kernel's OOM killer or a job scheduler"
             )
             return Fault(FaultKind.INTERFERENCE, summary, phase, log=log)
-        cause = reading.cause or _fatal_signal(first) or self._cause_elsewhere()
+        cause = reading.cause or _fatal_signal(first)
+        if cause is None or (phase == "serving" and (cause.process or "").startswith("EngineCore")):
+            cause = self._cause_elsewhere() or cause
         if cause is None and (killed := self._killed_elsewhere()):
             return Fault(FaultKind.INTERFERENCE, killed, phase, log=log)
         if reading.rejected and cause:
