@@ -54,7 +54,7 @@ class Monitor:
                     if not self._over.is_set():
                         self.lost = self.lost or (
                             f"Ray node {node.ip} died or was cut off, which says nothing about vLLM "
-                            f"({str(error)[:200]})"
+                            f"({str(error).partition(':')[0]})"
                         )
                 else:
                     self._workers[node.ip] = status["workers"]
