@@ -23,7 +23,7 @@ def container_environment(
     hub = passed.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     passed["HF_HOME"] = os.path.abspath(os.path.expanduser(hub))
     # Only what exists is mounted, and a download would otherwise go with its container.
-    for folder in filter(None, (cache / "home", passed["HF_HOME"], passed.get("HF_HUB_CACHE"))):
+    for folder in filter(None, (str(cache / "home"), passed["HF_HOME"], passed.get("HF_HUB_CACHE"))):
         with contextlib.suppress(OSError):
             os.makedirs(folder, exist_ok=True)
     caches = {**dict.fromkeys(_KERNEL_CACHES, str(cache)), "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor")}
