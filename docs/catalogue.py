@@ -40,7 +40,7 @@ class Evidence:
         # Run folders sort by time, so a later preflight of a build replaces an earlier one.
         for file in sorted(file for folder in folders for file in folder.rglob(PREFLIGHT_FILE)):
             for line in map(json.loads, file.read_text().splitlines()):
-                if line["result"] in ("accepted", "rejected"):
+                if line["result"] != "skipped":
                     self._preflights[line["test"], line["digest"]][line["build"]] = line
 
     def runs(self, tests: Iterable[CaseTest]) -> list[Record]:
