@@ -41,9 +41,10 @@ class Watch:
         self._looking = threading.Lock()
         self._over = threading.Event()
         self.phase: Phase = "start"
-        self.death = DeathWatch(
-            running, cluster.killed_worker if cluster else lambda: None, cluster and cluster.worker_cause
-        )
+        if cluster:
+            self.death = DeathWatch(running, cluster.killed_worker, cluster.worker_cause)
+        else:
+            self.death = DeathWatch(running, lambda: None)
         self.stacks = ""
         threading.Thread(target=self._run, name="vllm-watch", daemon=True).start()
 
