@@ -1,4 +1,7 @@
-"""The fixtures. Each hands out a part of the current trial, which owns and stops whatever they start."""
+"""The fixtures. Each hands out a part of the current trial, which owns and stops whatever they start.
+
+PYTEST_DONT_REWRITE: pytest would warn, in every run, that the entry module has imported this one already.
+"""
 
 from __future__ import annotations
 

@@ -178,7 +178,7 @@ def test_an_unrelated_suite_is_left_alone(pytester, options):
         def test_theirs(vllm_engine):
             assert vllm_engine == "their own"
     """)
-    result = pytester.runpytest_subprocess(*options)
+    result = pytester.runpytest_subprocess("-W", "error", *options)
     result.assert_outcomes(passed=1)
     assert "vLLM" not in result.stdout.str()
     assert not (pytester.path / "vllm-results").exists()
