@@ -49,7 +49,9 @@ class Footprint:
         maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
         inodes = {int(line.split()[4]) for line in maps if f" {SHM}/" in line}
         self.files.update(Path(entry) for entry in os.scandir(SHM) if entry.inode() in inodes)
-        self.files.update(SHM.glob(f"__KMP_REGISTERED_LIB_{process.pid}_*"))
+        # An earlier process with the same pid may have left one.
+        notes = SHM.glob(f"__KMP_REGISTERED_LIB_{process.pid}_*")
+        self.files.update(note for note in notes if note.stat().st_mtime > process.create_time() - 2)
         if (scratch := variable(process, "TMPDIR")) and scratch != os.environ.get("TMPDIR"):
             self.files.add(Path(scratch))
 
