@@ -1,26 +1,20 @@
 """Installs a bisect's builds, one at a time and ahead of need, and keeps them within a disk cap."""
 
 import contextlib
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Set
 
 from pytest_vllm_repro.builds import cache
 from pytest_vllm_repro.builds.install import ensure_build
+from pytest_vllm_repro.builds.prefetch import Prefetch
 from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
-from pytest_vllm_repro.search import prefetch
 from pytest_vllm_repro.search.ledger import Ledger
 from pytest_vllm_repro.support.errors import BadInput, Blocked
-
-_STOP_SECONDS = 10
 
 
 class Installs:
     def __init__(self, ledger: Ledger, *, cap_bytes: float, say: Callable[[str], None]) -> None:
         self._ledger, self._cap_bytes, self._say = ledger, cap_bytes, say
-        self._ahead: tuple[Spec, subprocess.Popen[bytes]] | None = None
+        self._ahead: Prefetch | None = None
         self._ready: dict[Spec, bool] = {}
         self._tried_ahead: set[Spec] = set()
         self._blocked: set[Spec] = set()
@@ -28,7 +22,7 @@ class Installs:
         self._measured: tuple[list[Spec], int] = ([], 0)
 
     def is_ready(self, spec: Spec) -> bool:
-        if self._ahead and self._ahead[1].poll() is not None:
+        if self._ahead and not self._ahead.is_running:
             self.stop()
         if spec not in self._ready:
             self._ready[spec] = cache.is_installed(spec)
@@ -36,15 +30,15 @@ class Installs:
 
     @property
     def can_go_ahead(self) -> bool:
-        return not self._at_cap and (self._ahead is None or self._ahead[1].poll() is not None)
+        return not self._at_cap and not (self._ahead and self._ahead.is_running)
 
     def install(self, spec: Spec) -> None:
         """Raises BadInput when it does not exist. Other trouble is left for its trial to record."""
         if self.is_ready(spec):
             return
-        if self._ahead and self._ahead[0] == spec:
+        if self._ahead and self._ahead.spec == spec:
             self._say(f"{spec.label}: waiting for its install to finish")
-            self._ahead[1].wait()
+            self._ahead.wait()
         self.stop()
         if spec in self._blocked:  # its trial will try once more, and record why
             return
@@ -59,35 +53,21 @@ class Installs:
         self.stop()
         self._tried_ahead.add(spec)
         self._claim(spec)
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", prefetch.__name__],
-            env={**os.environ, prefetch.SPEC_VARIABLE: spec.text},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._ahead = (spec, process)
+        self._ahead = Prefetch(spec)
 
     def stop(self) -> None:
-        """Ends the install that runs ahead. An interrupted install cleans up after itself."""
+        """Ends the install that runs ahead."""
         if self._ahead is None:
             return
-        (spec, process), self._ahead = self._ahead, None
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGTERM)
-            try:
-                process.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        self._ready[spec] = process.returncode == 0
-        if process.returncode == prefetch.BLOCKED_STATUS:
-            self._blocked.add(spec)
+        ahead, self._ahead = self._ahead, None
+        ahead.stop()
+        self._ready[ahead.spec] = ahead.succeeded
+        if ahead.was_blocked:
+            self._blocked.add(ahead.spec)
 
     def trim(self, *, needed: Set[str], useful: Set[str]) -> None:
         """Removes builds that this bisect installed until they fit the cap, the `useful` ones last."""
-        needed = {*needed, self._ahead[0].label} if self._ahead else needed
+        needed = {*needed, self._ahead.spec.label} if self._ahead else needed
         ours = self._ours()
         spare = [spec for spec in ours if spec.label not in needed]
         spare.sort(key=lambda spec: spec.label in useful)
