@@ -59,7 +59,7 @@ def with_plugin(build, parents):
     with open_rig(build, parents) as rig:
         text = rig.serve(LAUNCH).complete(**REQUEST).json()["choices"][0]["text"]
         replied = time.monotonic() - began
-        assert rig.started == ("warm" if parents else "cold"), rig.site.lease.notes
+        assert rig.started == ("warm" if parents else "cold"), rig.notes
         crashed = crash_core(rig.servers[0].running.tree.processes())
         while rig.alarm.fault is None:
             time.sleep(0.005)

@@ -29,6 +29,7 @@ BOOTSTRAP_CONFIG = "provider: {type: local}"
 
 _OBJECT_STORE_BYTES = 300_000_000
 _JUST_NOW_SECONDS = 5
+_EMPTYING_SECONDS = 3
 _LAST_TRACEBACKS_BYTES = 1 << 16
 _WORKER_LOOP = "executor/multiproc_executor.py"
 VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
@@ -69,6 +70,9 @@ class Cluster:
         self.running: list[Running] = []
         self.plugin = self.folder / "plugin" if site.build.platform == "cpu" else None
         self._env = self._prepare()
+        self._services: set[psutil.Process] = set()
+        self._emptied_at = 0.0
+        self._earlier_logs: set[Path] = set()
 
     def __repr__(self) -> str:
         return f"<Ray cluster of {self.nodes} at {self.address}>"
@@ -87,6 +91,18 @@ class Cluster:
                     why = lost or "--vllm-start-timeout passed"
                     raise Blocked(f"Ray node {index} did not start: {why}. Its log ends:\n{last_lines}")
                 time.sleep(TICK)
+        self._services = self._processes()
+
+    def empty(self) -> bool:
+        """Once its engines are stopped, waits until it is as it started. Then their past is forgotten."""
+        deadline = time.monotonic() + _EMPTYING_SECONDS
+        while not (self._processes() <= self._services and self._site.lease.is_unused()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(TICK)
+        self._emptied_at = time.monotonic()
+        self._earlier_logs.update(self.worker_logs())
+        return self.lost_node() is None
 
     def stop(self) -> None:
         for node in reversed(self.running):
@@ -96,11 +112,10 @@ class Cluster:
         return {**self._env, "RAY_ADDRESS": self.address, "VLLM_HOST_IP": _node_ip(0)}
 
     def runs_workers(self) -> bool:
-        for node in self.running:
-            for process in node.tree.processes():
-                with suppress(psutil.Error):
-                    if VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
-                        return True
+        for process in self._processes():
+            with suppress(psutil.Error):
+                if VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
+                    return True
         return False
 
     def lost_node(self) -> str | None:
@@ -130,11 +145,14 @@ class Cluster:
         return None
 
     def worker_logs(self) -> list[Path]:
-        return sorted((self.folder / "session_latest" / "logs").glob("worker-*"))
+        return sorted(set((self.folder / "session_latest" / "logs").glob("worker-*")) - self._earlier_logs)
+
+    def _processes(self) -> set[psutil.Process]:
+        return {process for node in self.running for process in node.tree.processes()}
 
     def _exits(self) -> Iterator[Exit]:
         for node in self.running:
-            yield from node.tree.exits()
+            yield from (end for end in node.tree.exits() if end.at > self._emptied_at)
 
     def _prepare(self) -> dict[str, str]:
         token = secrets.token_hex(32)
@@ -145,6 +163,9 @@ class Cluster:
             "RAY_AUTH_TOKEN": token,
             "RAY_DEDUP_LOGS": "0",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            # A driver would wait for idle workers to start, and they would outlive it.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
             "RAY_TMPDIR": str(self.folder),
             # Ray would otherwise kill our workers for the memory that other programs use.
             "RAY_memory_monitor_refresh_ms": "0",

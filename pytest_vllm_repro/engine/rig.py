@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,12 +11,13 @@ from pytest_vllm_repro.engine.client import Client, Exchange
 from pytest_vllm_repro.engine.cluster import CPU_NOTE, Cluster
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.environment import merge
-from pytest_vllm_repro.engine.faults import Fault
+from pytest_vllm_repro.engine.faults import Fault, FaultKind
 from pytest_vllm_repro.engine.launch import Launch
 from pytest_vllm_repro.engine.serve_command import SERVE_MODULE, serve_args, serve_env
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.site import Command, Site
 from pytest_vllm_repro.engine.supervised import reserve_ports
+from pytest_vllm_repro.engine.warm import cold_children
 from pytest_vllm_repro.engine.watch import Deadlines, Watch
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.support.errors import BadInput, Blocked
@@ -26,13 +28,15 @@ _BACKEND_FLAGS = ("distributed_executor_backend", "data_parallel_backend")
 
 
 class Rig:
-    def __init__(self, site: Site, deadlines: Deadlines) -> None:
+    def __init__(self, site: Site, deadlines: Deadlines, spare: Cluster | None = None) -> None:
         self.site = site
         self.deadlines = deadlines
         self.alarm = Alarm()
         self.servers: list[Server] = []
         self.clusters: list[Cluster] = []
-        self.notes: list[str] = []
+        self.notes = site.notes
+        self._spare = spare
+        self._reuses_cluster = False
 
     def serve(
         self,
@@ -95,12 +99,34 @@ class Rig:
         return site.command(name, SERVE_MODULE, args, env), port
 
     def cluster(self, nodes: int) -> Cluster:
-        cluster = Cluster(self.site, f"ray-{len(self.clusters) + 1}", nodes)
+        cluster = self._take_spare(nodes) or Cluster(self.site, f"ray-{len(self.clusters) + 1}", nodes)
         self.clusters.append(cluster)
         if self.site.build.platform == "cpu":
             self.notes.append(CPU_NOTE)
-        cluster.start(self.deadlines.start)
+        if not cluster.running:
+            cluster.start(self.deadlines.start)
         return cluster
+
+    def _take_spare(self, nodes: int) -> Cluster | None:
+        spare, self._spare = self._spare, None
+        if spare is None:
+            return None
+        if type(nodes) is not int or spare.nodes != nodes or spare.lost_node():
+            spare.stop()
+            return None
+        self._reuses_cluster = True
+        self.notes.append("its Ray cluster had served an earlier test")
+        return spare
+
+    def pass_on_cluster(self) -> "Rig | None":
+        """Stops the engines. The next test's rig, on the same lease, if it can have this Ray cluster."""
+        if self.site.parents is None or self.site.build.image or len(self.clusters) != 1:
+            return None
+        if self.alarm.fault and self.alarm.fault.kind is FaultKind.HANG:
+            return None  # Getting the stacks may have ended Ray's own processes.
+        self._stop_engines()
+        [cluster] = self.clusters
+        return Rig(replace(self.site), self.deadlines, cluster) if cluster.empty() else None
 
     @property
     def has_served(self) -> bool:
@@ -108,7 +134,7 @@ class Rig:
 
     @property
     def started(self) -> Literal["cold", "warm"] | None:
-        if any(server.running.is_warm for server in self.servers):
+        if self._reuses_cluster or any(server.running.is_warm for server in self.servers):
             return "warm"
         return "cold" if self.servers else None
 
@@ -127,17 +153,26 @@ class Rig:
         for server in self.servers:
             server.prove_alive()
 
+    def note_cold_children(self) -> None:
+        for server in self.servers:
+            if server.running.is_warm:
+                self.notes += cold_children(server.running.log)
+
     def exchanges(self) -> list[Exchange]:
         every = (exchange for server in self.servers for exchange in server.client.exchanges)
         return sorted(every, key=lambda exchange: exchange.sent)
 
     def stop(self) -> None:
         """Ends the processes, and keeps their logs until `close`."""
-        for server in self.servers:
-            server.watch.end()
         with ExitStack() as stopping:
             for cluster in self.clusters:
                 stopping.callback(cluster.stop)
+            self._stop_engines()
+
+    def _stop_engines(self) -> None:
+        for server in self.servers:
+            server.watch.end()
+        with ExitStack() as stopping:
             for server in self.servers:
                 stopping.callback(server.shut_down)
 

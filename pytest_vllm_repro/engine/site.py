@@ -56,6 +56,7 @@ class Site:
     progress: Callable[[str], None] = field(default=lambda text: None, kw_only=True)
     folder: Path = field(init=False)
     """Holds logs and models until the lease ends. Logs reach the evidence only once they are redacted."""
+    notes: list[str] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.folder = scratch_dir(self.lease)
@@ -76,7 +77,7 @@ class Site:
         argv = [str(self.build.python), "-m", command.module, *command.args]
         if self.build.image:
             if self.parents:
-                self.lease.notes.append("started cold: an engine in a container cannot be forked")
+                self.notes.append("started cold: an engine in a container cannot be forked")
             contained = ContainerTree(
                 self.build.image, argv, env=environment, log=log, lease=self.lease, scratch=command.scratch
             )
@@ -85,7 +86,7 @@ class Site:
         supervise = partial(WarmTree, parents, self.build) if parents else Supervised
         tree = supervise(argv, env=environment, log=log, lease=self.lease, scratch=command.scratch)
         if isinstance(tree, WarmTree) and tree.why_cold:
-            self.lease.notes.append(f"started cold: {tree.why_cold}")
+            self.notes.append(f"started cold: {tree.why_cold}")
         return Running(command, tree, log, environment)
 
     def environment(self, command: Command) -> dict[str, str]:

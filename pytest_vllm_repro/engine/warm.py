@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -23,6 +24,7 @@ from pytest_vllm_repro.guest import keeper_procfs as procfs
 from pytest_vllm_repro.guest.keeper_journal import TOKEN_VARIABLE
 from pytest_vllm_repro.guest.warm_parent import LOG, RETIRE, SOCKET
 from pytest_vllm_repro.guest.warm_process import TOKEN_ROOM, receive, send
+from pytest_vllm_repro.guest.warm_spawn import COLD_CHILD
 from pytest_vllm_repro.support.paths import PACKAGE_DIR
 
 # The engine must not find our folders on its path, nor our `guest` in place of one of its own.
@@ -35,6 +37,7 @@ _ROOM_FOR_TITLES = " " * 2000
 _MOST_PARENTS = 2  # each holds about 1 GB
 _TICK_SECONDS = 0.01
 _LEAVING_SECONDS = 5
+_START_UP_LOG_BYTES = 1 << 20
 
 
 class NotWarm(Exception):
@@ -111,8 +114,6 @@ class Parents:
 
     def fork_keeper(self, build: Build, plan: dict[str, Any], descriptors: Sequence[int]) -> int:
         """Raises NotWarm."""
-        if "RAY_ADDRESS" in plan["env"]:
-            raise NotWarm("Ray starts its own workers, and each cluster has an environment of its own")
         with self._asking:
             if build.id in self._lost:
                 raise NotWarm(self._lost[build.id])
@@ -187,6 +188,12 @@ class Parents:
         if "unfit" in reply:
             raise NotWarm(reply["unfit"])
         return int(reply["keeper"])
+
+
+def cold_children(log: Path) -> list[str]:
+    """What a warm engine has said of the children that it could not fork."""
+    with log.open(errors="replace") as file:
+        return re.findall(f"vllm-repro: ({COLD_CHILD}: .*)", file.read(_START_UP_LOG_BYTES))
 
 
 class WarmTree(Supervised):

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
     from .warm_imports import Preloaded
 
+COLD_CHILD = "a child process starts cold"
+
 _SPAWNED = "--multiprocessing-fork"
 _INSPECTOR = "vllm.model_executor.models.registry"  # run to ask a model class what it supports
 _spawn_cold = multiprocessing.util.spawnv_passfds
@@ -83,7 +85,7 @@ class _Nursery:
             return None
         if unheeded := self._loaded.too_late_for(os.environ, worker=worker):
             why = f"it needs {', '.join(unheeded)} when it imports vLLM"
-            os.write(2, f"vllm-repro: a child process starts cold: {why}\n".encode())
+            os.write(2, f"vllm-repro: {COLD_CHILD}: {why}\n".encode())
             return None
         request = {
             "code": code,

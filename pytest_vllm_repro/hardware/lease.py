@@ -60,6 +60,10 @@ class Lease:
                 return f"{device.title} ({device.name}) was lost: the driver says {now.lost!r}"
         return None
 
+    def is_unused(self) -> bool:
+        """Whether the devices are as the lease found them."""
+        return not recovery.unrecovered(self._ticket)
+
     def release(self) -> None:
         """Stops whatever still runs under the lease, and frees the devices. Idempotent."""
         if not self.descriptors:

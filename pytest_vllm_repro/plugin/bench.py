@@ -1,4 +1,4 @@
-"""What one pytest process keeps from test to test: its builds, and a shared engine."""
+"""What one pytest process keeps from test to test: its builds, and a shared engine or Ray cluster."""
 
 import os
 from collections.abc import Callable
@@ -28,7 +28,11 @@ from pytest_vllm_repro.support.redact import redact
 class Shared:
     plan: Plan
     rig: Rig
-    engine: Engine
+    engine: Engine | None
+    """None where the rig holds only an idle Ray cluster."""
+
+    def suits(self, plan: Plan) -> bool:
+        return self.plan.shares_engine_with(plan) if self.engine else self.plan.shares_cluster_with(plan)
 
 
 class Bench:
@@ -80,12 +84,16 @@ class Bench:
         return Rig(site, deadlines)
 
     def take_shared(self, plan: Plan) -> Shared | None:
-        """The kept engine if it suits this test and is still well. Otherwise it is stopped."""
-        if self.kept and self.kept.plan.shares_engine_with(plan) and self.kept.rig.fault() is None:
+        """What was kept, if it suits this test and is still well. Otherwise it is stopped."""
+        if self.kept and self.kept.suits(plan) and self.kept.rig.fault() is None:
             shared, self.kept = self.kept, None
             return shared
         self.clear()
         return None
+
+    def keep_only_for(self, plan: Plan | None) -> None:
+        if self.kept and not (plan and self.kept.suits(plan)):
+            self.clear()
 
     def clear(self) -> None:
         if self.kept:

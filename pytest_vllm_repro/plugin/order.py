@@ -9,15 +9,16 @@ from pytest_vllm_repro.plugin.settings import Settings
 
 
 def in_order(items: Sequence[pytest.Item], settings: Settings) -> list[pytest.Item]:
-    """By build, then by warm parent, then by shared engine. A group stands where its first test stood."""
+    """By build, warm parent and Ray cluster, then shared engine. A group takes its first test's place."""
     builds = {spec: index for index, spec in enumerate(settings.specs)}
     firsts: dict[Hashable, int] = {}
 
     def place(index: int) -> tuple[int, int, int]:
         item = items[index]
         plan = item.stash[PLAN]
-        # Extra packages and the number of devices both show in the engine's environment.
-        parent = (plan.spec, plan.packages, plan.needs.count) if settings.warm else (plan.spec,)
+        # Extra packages, the number of devices and a cluster all show in the engine's environment.
+        environment = (plan.packages, plan.needs.count, plan.wants_cluster)
+        parent = (plan.spec, environment if settings.warm else None)
         # Only within a module or class, whose own fixtures would otherwise be set up again.
         engine = (parent, item.parent, plan.needs, plan.packages, repr(plan.shared))
         return (

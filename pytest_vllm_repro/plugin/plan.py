@@ -69,6 +69,10 @@ class Plan:
         mine = (self.spec, self.needs, self.packages, self.shared)
         return self.shared is not None and mine == (other.spec, other.needs, other.packages, other.shared)
 
+    def shares_cluster_with(self, other: "Plan") -> bool:
+        alike = (self.spec, self.needs, self.packages) == (other.spec, other.needs, other.packages)
+        return alike and self.wants_cluster and other.wants_cluster
+
 
 PLAN = pytest.StashKey[Plan]()
 

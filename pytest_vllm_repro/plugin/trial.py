@@ -81,6 +81,8 @@ class Trial:
 
     def conclude(self, error: BaseException | None, known_bugs: Iterable[Bug]) -> Judgement:
         self.judgement = self._judge(error, known_bugs)
+        if self.opened:
+            self.opened.note_cold_children()
         return self.judgement
 
     def _judge(self, error: BaseException | None, known_bugs: Iterable[Bug]) -> Judgement:
@@ -104,16 +106,26 @@ class Trial:
         return Judgement(Verdict.SKIPPED, reason) if reason else None
 
     def release(self, following: Plan | None) -> None:
-        """Stops everything, unless the next test can use the shared engine as it is."""
+        """Stops everything, but for an engine or a Ray cluster that the next test can use as it is."""
         rig = self.opened
         if rig is None:
+            self._bench.keep_only_for(following)
             return
+        try:
+            self._bench.kept = self._left_for(following, rig) if following else None
+        finally:
+            if self._bench.kept is None:
+                rig.close()
+
+    def _left_for(self, following: Plan, rig: Rig) -> Shared | None:
         only_shared = self._engine is not None and len(rig.servers) == 1 and not rig.servers[0].stopped
-        if following and self.plan.shares_engine_with(following) and only_shared and self._left_well(rig):
-            assert self._engine is not None
-            self._bench.kept = Shared(self.plan, rig, self._engine)
-        else:
-            rig.close()
+        if self.plan.shares_engine_with(following) and only_shared and self._left_well(rig):
+            return Shared(self.plan, rig, self._engine)
+        # Any other verdict may be the cluster's doing.
+        is_explained = self.judgement and self.judgement.verdict in (Verdict.CLEAN, Verdict.REPRODUCED)
+        if is_explained and self.plan.shares_cluster_with(following) and (heir := rig.pass_on_cluster()):
+            return Shared(self.plan, heir, None)
+        return None
 
     def _left_well(self, rig: Rig) -> bool:
         """A crash that this test set off must not become the next test's verdict."""

@@ -25,11 +25,15 @@ def make_build(folder, version):
     """A virtual environment whose vLLM is the stand-in. `+cpu` in the version makes it a CPU build."""
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python3.{sys.version_info.minor}" / "site-packages"
-    shutil.copytree(Path(__file__).with_name("vllm"), packages / "vllm")
-    info = packages / f"vllm-{version}.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    add_package(packages, "vllm", version)
     return folder
+
+
+def add_package(packages, name, version):
+    shutil.copytree(Path(__file__).with_name(name), packages / name)
+    info = packages / f"{name}-{version}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
 
 
 @dataclass

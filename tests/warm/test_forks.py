@@ -136,7 +136,6 @@ ONLY_WARM = "import sys\nif sys.argv[0] == '-c': "
         ({"ON_IMPORT": THREAD}, "started a thread"),
         ({"ON_IMPORT": ONLY_WARM + "import missing_library"}, "No module named 'missing_library'"),
         ({"ON_IMPORT": ONLY_WARM + "os._exit(1)"}, "ended while it imported"),
-        ({"RAY_ADDRESS": "127.0.0.2:1"}, "Ray starts its own workers"),
     ],
 )
 def test_where_a_fork_would_not_be_faithful_the_engine_starts_cold_and_says_why(env, why, start, site):
@@ -145,7 +144,7 @@ def test_where_a_fork_would_not_be_faithful_the_engine_starts_cold_and_says_why(
     [[imported_by, engine, *_]] = answers(running)
     assert imported_by == engine
     assert not running.is_warm
-    [note] = site.lease.notes
+    [note] = site.notes
     assert note.startswith("started cold: ")
     assert why in note
 

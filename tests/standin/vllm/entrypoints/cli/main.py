@@ -15,6 +15,7 @@ An action is given as a request's prompt, or for start-up in STANDIN_START:
     leak:KIB               keeps that much more memory
     helper                 the core forks a helper, which keeps its title and ends
     sleep:SECONDS          waits
+    ray[:SECONDS]          (start-up) gets a worker from the stand-in Ray, which lingers that long
     broken                 (start-up) every route answers 500
 
 Several actions are joined with `;`. STANDIN_PROBE is the action for the plugin's own "Hello".
@@ -27,6 +28,7 @@ import json
 import mmap
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -132,6 +134,11 @@ def act(action):
     elif name == "helper":
         state["core"].stdin.write(b"fork\n")
         time.sleep(0.6)
+    elif name == "ray":
+        kept.append(socket.create_connection(os.environ["RAY_ADDRESS"].split(":")))
+        kept[-1].sendall(f"{values[0] if values else 0}\n".encode())
+        kept[-1].recv(1)
+        time.sleep(0.2)  # for the node's keeper to see it
     elif name == "sleep":
         time.sleep(float(values[0]))
     return 200
