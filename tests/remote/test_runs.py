@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.remote.standin_head import head, listening
 from tests.standin import make_build
 
 HERE, THERE = "127.0.0.2", "127.0.0.3"
@@ -64,9 +65,8 @@ def run_on_ray(run_cases, build, tmp_path, monkeypatch):
         (tmp_path / "ray.json").write_text(json.dumps({**cluster, "socket": str(tmp_path), **changes}))
         monkeypatch.setenv("STANDIN_RAY", str(tmp_path / "ray.json"))
         monkeypatch.setenv("RAY_AUTH_TOKEN", "the-token")
-        with socket.create_server(("127.0.0.1", 0)) as head:
-            address = f"--vllm-ray=127.0.0.1:{head.getsockname()[1]}"
-            return run_cases(source, address, f"--vllm={build}", *options, builds=())
+        with listening(head("the-token")) as address:
+            return run_cases(source, f"--vllm-ray={address}", f"--vllm={build}", *options, builds=())
 
     return run
 
@@ -93,7 +93,7 @@ def test_verdicts_on_a_cluster(run_on_ray, tmp_path):
         {"GPU": 1, f"node:{ip}": 0.001} for ip in (HERE, THERE)
     ]
     assert not (tmp_path / "group").exists()
-    assert "ray.scripts" not in (ran.evidence("test_crash") / "repro.sh").read_text()
+    assert "--head" not in (ran.evidence("test_crash") / "repro.sh").read_text()
     assert not [
         file for file in ran.results.rglob("*") if file.is_file() and b"the-token" in file.read_bytes()
     ]
@@ -123,3 +123,13 @@ def test_a_wrong_address_stops_the_run_before_any_test(run_cases):
 
     assert ran.result.ret == pytest.ExitCode.USAGE_ERROR
     assert "nothing answers there (Connection refused)" in ran.output
+
+
+def test_a_wrong_token_stops_the_run_before_any_build_is_looked_at(run_cases, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "a-wrong-token")
+    with listening(head("the-token")) as address:
+        ran = run_cases(CASE, f"--vllm-ray={address}")
+
+    assert ran.result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "did not accept the token in RAY_AUTH_TOKEN" in ran.output
+    assert "a-wrong-token" not in ran.output

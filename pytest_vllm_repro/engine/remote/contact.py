@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.extras import ensure_extras
-from pytest_vllm_repro.engine.remote.address import client_env
+from pytest_vllm_repro.engine.remote.address import PORT_FIX, TOKEN_FIX, client_env
 from pytest_vllm_repro.engine.remote.link import Link, LinkError
 from pytest_vllm_repro.support.errors import Blocked
 
@@ -83,13 +83,10 @@ def make_contact(address: str, build: Build, progress: Callable[[str], None]) ->
 def explain_refusal(address: str, error: str) -> str:
     if _REFUSED.search(error):
         return (
-            f"the Ray cluster at {address} did not accept the token. Set RAY_AUTH_TOKEN, or "
-            "RAY_AUTH_TOKEN_PATH, to the one that the cluster was started with."
+            f"the Ray cluster at {address} did not accept the token. {TOKEN_FIX} "
+            "If it has none, unset both and set RAY_AUTH_MODE=disabled."
         )
-    return (
-        f"no Ray head answered at {address} ({error}). Give the port of `ray start --head --port`, "
-        "usually 6379, and for a cluster with TLS set RAY_USE_TLS and RAY_TLS_*."
-    )
+    return f"no Ray head answered at {address} ({error}). {PORT_FIX}"
 
 
 def _with_tokens(build: Build, progress: Callable[[str], None]) -> Path | None:
