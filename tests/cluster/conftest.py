@@ -50,10 +50,12 @@ def bare_ray(outside_tmp, build):
 
 @pytest.fixture
 def make_hosts(outside_tmp, tmp_path, request):
+    numbers = itertools.count()
+
     def make(hidden=()):
-        folder = outside_tmp / tmp_path.name
+        folder = outside_tmp / f"{tmp_path.name}-{next(numbers)}"
         hosts = TwoHosts(folder, outside_tmp / "worker-cache", hidden)
-        request.addfinalizer(lambda: shutil.copytree(folder, tmp_path / "hosts"))
+        request.addfinalizer(lambda: shutil.copytree(folder, tmp_path / folder.name))
         request.addfinalizer(hosts.power_off)
         return hosts
 

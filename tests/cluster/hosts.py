@@ -17,10 +17,19 @@ from pytest_vllm_repro.support.paths import PACKAGE_DIR, cache_dir
 
 HEAD_IP, WORKER_IP = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{HEAD_IP}:6379"
+RAYLET_PORT, AGENT_PORT = 6380, 6381  # gRPC and HTTP/1, but not the head's
 
 _UNSHARE = ["unshare", "--net", "--mount", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # The host lives as long as its input is open, so it cannot outlive the test.
-_BOOT = 'set -e; for path; do mount -t tmpfs none "$path"; done; ip link set lo up; echo up; cat; exit'
+_BOOT = """
+set -e
+mount -t tmpfs none "$NEW_TMP"
+IFS=:
+for path in $KEPT; do mkdir -p "$NEW_TMP${path#/tmp}"; mount --bind "$path" "$NEW_TMP${path#/tmp}"; done
+mount --rbind "$NEW_TMP" /tmp
+for path; do mount -t tmpfs none "$path"; done
+ip link set lo up; echo up; cat; exit
+"""
 _USE = """
 import json, sys, ray
 from ray._private import state
@@ -44,8 +53,6 @@ def why_not():
     ]
     if subprocess.run(trial, capture_output=True).returncode:
         return "needs the right to make namespaces and veth pairs (root)"
-    if any(path.is_relative_to("/tmp") for path in (PACKAGE_DIR, cache_dir(), Path(sys.prefix))):
-        return "each host gets a /tmp of its own, so the checkout and the build cache must lie elsewhere"
     return None
 
 
@@ -62,8 +69,11 @@ class Host:
         self.ip = ip
         self.folder = folder
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | env
-        folder.mkdir(parents=True)
-        boot = [*_UNSHARE, "bash", "-c", _BOOT, "boot", "/tmp", "/dev/shm", *hidden]
+        (folder / "tmp").mkdir(parents=True)
+        needed = (PACKAGE_DIR.parent, cache_dir(), Path(sys.prefix), Path(sys.base_prefix))
+        kept = ":".join(str(path) for path in needed if path.is_relative_to("/tmp"))
+        boot = ["env", f"NEW_TMP={folder / 'tmp'}", f"KEPT={kept}", *_UNSHARE]
+        boot += ["bash", "-c", _BOOT, "boot", "/dev/shm", *hidden]
         self._process = subprocess.Popen(
             boot, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
@@ -103,7 +113,8 @@ class Host:
             self._init.send_signal(signal.SIGKILL)
         for process in self._started:
             process.wait()
-        self._process.communicate()
+        if self._process.returncode is None:
+            self._process.communicate()
 
     def _enter(self, command):
         return ["nsenter", f"--target={self.pid}", "--net", "--mount", "--ipc", "--pid", *map(str, command)]
@@ -128,7 +139,7 @@ class TwoHosts:
         self.worker = Host(WORKER_IP, folder / "worker", shared | own_cache, hidden)
         self.python = None
 
-    def start_ray(self, python, *, gpus=1, env=None):
+    def start_ray(self, python, *, gpus=1, env=None, host_ip=False):
         self.python = python
         cable = ["name", "eth0", "netns", self.head.pid, "type", "veth"]
         cable += ["peer", "name", "eth0", "netns", self.worker.pid]
@@ -141,8 +152,13 @@ class TwoHosts:
             host.start(
                 *(python, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *role),
                 *(f"--node-ip-address={host.ip}", f"--num-gpus={gpus}", "--num-cpus=0"),
+                *(f"--node-manager-port={RAYLET_PORT}", f"--dashboard-agent-listen-port={AGENT_PORT}"),
                 "--object-store-memory=300000000",
-                env={"HOME": str(host.folder), **(env or {})},
+                env={
+                    "HOME": str(host.folder),
+                    **({"VLLM_HOST_IP": host.ip} if host_ip else {}),
+                    **(env or {}),
+                },
                 log="ray.log",
             )
             wait_for(lambda log=host.folder / "ray.log": STARTED in log.read_text(), 180, "Ray to start")

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_vllm_repro.support.paths import shipped_cases_dir
 from tests.cluster.conftest import CLUSTER_RAY, PytestRun
-from tests.cluster.hosts import ADDRESS, HEAD_IP, WORKER_IP, wait_for
+from tests.cluster.hosts import ADDRESS, AGENT_PORT, HEAD_IP, RAYLET_PORT, WORKER_IP, wait_for
 from tests.gpu_hosts import GpuHost
 from tests.standin import make_build
 
@@ -90,14 +90,35 @@ def test_the_keyerror_is_reproduced_across_hosts_and_its_control_is_clean(hosts)
     assert_as_it_was(hosts)
 
 
-def test_the_clusters_own_vllm_works_as_it_is(make_hosts, build):
+def test_the_clusters_own_vllm_works_as_it_is_and_so_does_the_script(make_hosts, build):
     hosts = make_hosts()
     # With two devices on pytest's node, vLLM alone would put both workers there and miss the bug.
     hosts.start_ray(build.python, gpus=2)
     run = PytestRun(hosts, TRIGGER, build=build.python)
 
-    assert [record["verdict"] for record in run.records()] == ["reproduced"]
+    [record] = run.records()
+    assert record["verdict"] == "reproduced"
     assert "installing" not in run.output
+    hosts.power_off()
+
+    # A cluster that is prepared as the script's comment says.
+    evidence, hosts = run.evidence(record), make_hosts()
+    [settings] = re.findall(r"^#   (.*RAY_ON_CPU.*)$", (evidence / "repro.sh").read_text(), re.MULTILINE)
+    env = dict(word.split("=") for word in settings.replace("$HERE", str(evidence)).split())
+    hosts.start_ray(build.python, env={**env, "GLOO_SOCKET_IFNAME": "eth0"}, host_ip=True)
+
+    def script(**env):
+        log = hosts.head.folder / "script.log"
+        log.unlink(missing_ok=True)
+        started = hosts.head.start(evidence / "repro.sh", env={"PYTHON": build.python, **env}, log=log.name)
+        return started.wait(900), log.read_text()
+
+    status, output = script(RAY_AUTH_TOKEN="0" * 64)
+    assert (status, "Cannot join the Ray cluster" in output) == (2, True), output
+    status, output = script()
+    assert (status, "KeyError: 'model.layers." in output) == (1, True), output
+    assert f"ip={WORKER_IP}" in (evidence / "repro-logs" / "engine-1.log").read_text()
+    assert_as_it_was(hosts)
 
 
 @pytest.mark.parametrize("loss", ["dies", "is cut off"])
@@ -126,6 +147,23 @@ def test_killing_pytest_leaves_nothing_on_any_node(hosts):
     assert_as_it_was(hosts)
 
 
+def test_a_wrong_token_or_port_is_named_before_anything_is_installed(hosts):
+    def refusal(env=None, **changes):
+        began = time.monotonic()
+        run = PytestRun(hosts, TRIGGER, env={"PYTEST_VLLM_REPRO_CACHE": str(empty), **(env or {})}, **changes)
+        assert run.process.wait(60) == pytest.ExitCode.USAGE_ERROR
+        print(f"{time.monotonic() - began:.1f} s: {run.output.strip()}")
+        return run.output
+
+    empty = hosts.head.folder / "cache"
+    assert "did not accept the token" in refusal({"RAY_AUTH_TOKEN": "0" * 64})
+    assert "asks for a token" in refusal({"RAY_AUTH_TOKEN": "", "HOME": str(empty)})
+    assert "nothing answers there" in refusal(address=f"{WORKER_IP}:6379")
+    assert "another gRPC service" in refusal(address=f"{HEAD_IP}:{RAYLET_PORT}")
+    assert "is not a Ray head" in refusal(address=f"{HEAD_IP}:{AGENT_PORT}")
+    assert not empty.exists()
+
+
 def test_what_stands_in_the_way_is_named(hosts, build):
     def reason(*options, **changes):
         began = time.monotonic()
@@ -133,7 +171,6 @@ def test_what_stands_in_the_way_is_named(hosts, build):
         print(f"{time.monotonic() - began:.1f} s")
         return f"{record['verdict']}: {record['reason']}"
 
-    assert re.match("blocked: .* did not accept the token", reason(TRIGGER, env={"RAY_AUTH_TOKEN": "0" * 64}))
     assert re.match(
         f"blocked: .* Ray {CLUSTER_RAY} on Python .* has Ray {build.packages['ray']} on Python",
         reason(TRIGGER, build=build.python),

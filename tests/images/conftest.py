@@ -3,13 +3,16 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.images.local_images import import_image, podman, podman_env, shared_libraries
+from tests.images.waiting import eventually
 
 
 def pytest_collection_modifyitems(config, items):
@@ -98,6 +101,27 @@ def real_podman(tmp_path_factory, standin):
             pytest.skip(f"Podman cannot run a container here: {error.stderr}")
         yield engine
         podman("rmi", "--all", "--force")
+
+
+@pytest.fixture
+def registry(tmp_path, monkeypatch):
+    """The address of a real registry on loopback."""
+    if not shutil.which("docker-registry"):
+        pytest.skip("needs a registry (apt install docker-registry)")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = f"127.0.0.1:{port}"
+    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
+    config, trust = tmp_path / "registry.yml", tmp_path / "registries.conf"
+    config.write_text(json.dumps({"version": "0.1", "storage": storage, "http": {"addr": address}}))
+    trust.write_text(f'[[registry]]\nlocation = "{address}"\ninsecure = true\n')
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(trust))
+    with subprocess.Popen(["docker-registry", "serve", config], stderr=subprocess.DEVNULL) as server:
+        try:
+            eventually(lambda: psutil.Process(server.pid).net_connections())
+            yield address
+        finally:
+            server.kill()
 
 
 @pytest.fixture(params=["standin_engine", pytest.param("real_podman", marks=pytest.mark.images)])

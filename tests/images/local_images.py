@@ -1,4 +1,4 @@
-"""Podman with a store of its own, and images that are made from this host's files. No registry is used."""
+"""Podman with a store of its own, and images that are made from this host's files."""
 
 import os
 import re
@@ -75,6 +75,16 @@ def import_image(name, venv, env=(), system=SYSTEM):
         importer.stdin.close()
         said = importer.stdout.read().decode()
     assert importer.returncode == 0, said
+    return f"docker://{name}"
+
+
+def with_setting(spec, setting, name):
+    """The same files, and one more variable."""
+    container = podman("create", "--pull=never", "--network=host", spec.removeprefix("docker://")).strip()
+    try:
+        podman("commit", f"--change=ENV {setting}", container, name)
+    finally:
+        podman("rm", container)
     return f"docker://{name}"
 
 

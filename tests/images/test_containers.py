@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.images.local_images import podman
 from tests.images.waiting import eventually, is_alive
 from tests.standin import PREAMBLE
 
@@ -120,6 +122,29 @@ def test_bisect_takes_a_list_of_tags(real_podman, pytester, own_host):
     answer = json.loads(done.stdout.str())
     assert [answer["before"]["spec"], answer["after"]["spec"]] == tags[1:]
     assert real_podman.containers() == []
+
+
+@pytest.mark.images
+def test_an_image_is_pulled_and_its_script_names_the_digest(real_podman, registry, run_cases):
+    name = f"{registry}/team/vllm:v0.19.0"
+    source = real_podman.image().removeprefix("docker://")
+    podman("tag", source, name)
+    podman("push", name)
+    podman("rmi", name)
+    body = ON_CPU + "def test_it(vllm_serve):\n    vllm_serve(MODEL)"
+
+    ran = run_cases(body, f"--vllm=docker://{name}", builds=())
+    assert ran.verdicts == {"test_it": "clean"}, ran.output
+    assert re.search(r"pulling it with \w+\n(.*\n)*.*(Copying blob|Digest: sha256)", ran.output)
+    digest = ran["test_it"]["build"]["image"]["digest"]
+    assert digest.startswith(f"{registry}/team/vllm@sha256:")
+    script = ran.evidence("test_it") / "repro.sh"
+    assert digest in script.read_text()
+    assert subprocess.run([script]).returncode == 0
+
+    missing = run_cases(body, f"--vllm=docker://{registry}/team/vllm:no-such-tag", builds=())["test_it"]
+    assert missing["verdict"] == "blocked"
+    assert "Check the image's name and tag" in missing["reason"]
 
 
 def _hear_interrupts():

@@ -1,10 +1,12 @@
 """Real vLLM in Podman, in an image that is made here from a CPU build."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +14,7 @@ import pytest
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.support.paths import shipped_cases_dir
-from tests.images.local_images import VENV, import_image
+from tests.images.local_images import VENV, import_image, with_setting
 from tests.images.waiting import eventually, is_alive
 from tests.standin import PREAMBLE, Ran, read_results
 
@@ -70,6 +72,26 @@ def test_the_ray_case_is_reproduced_and_so_is_its_script(command, pytester, real
     script = subprocess.run([ran.evidence(trigger) / "repro.sh"], env=with_uv, capture_output=True, text=True)
     assert script.returncode == 1, script
     assert "KeyError: 'model.layers." in script.stdout
+    assert real_podman.containers() == []
+
+
+def test_verify_bisect_and_the_matrix_tell_two_images_apart(image, pytester, real_podman):
+    """The second differs only by a setting of its own, which is the case's workaround."""
+
+    def answer(*words):
+        done = pytester.run(Path(sys.executable).with_name("vllm-repro"), *words, "--json")
+        assert done.ret == 0
+        return json.loads(done.stdout.str())
+
+    fixed = with_setting(image, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND=1", "localhost/vllm-cpu:new-executor")
+    shutil.copy(shipped_cases_dir() / "test_ray_pp.py", pytester.path)
+    trigger = "test_ray_pp.py::test_workers_placed_out_of_order"
+
+    assert answer("verify", trigger, image, fixed)["verified"]
+    found = answer("bisect", trigger, image, fixed)
+    assert (found["before"]["spec"], found["after"]["spec"]) == (image, fixed)
+    cells = answer("matrix")["cells"]
+    print(json.dumps(cells))
     assert real_podman.containers() == []
 
 
