@@ -15,8 +15,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-# Detached, so that it outlives an actor that Ray kills; the end of its input tells it so.
-_JANITOR = 'exec 3<&0; (read _ <&3; sleep 2; rm -rf -- "$@") &'
+_REMOVE_FOLDER = 'exec 3<&0; (read _ <&3; sleep 2; rm -rf -- "$1") &'
+# The start time tells a worker from a stranger with its pid. The list is opened before its folder can go.
+_KILL_WORKERS = """
+exec 3<&0 4<"$1"
+(read _ <&3; sleep 2; while read pid start <&4; do
+  stat=$(cat "/proc/$pid/stat") && set -- ${stat##*) } && [ "${20}" = "$start" ] && kill -KILL "$pid"
+done) &
+"""
 _MOST_LOG_BYTES = 1 << 22
 
 
@@ -52,8 +58,17 @@ class Agent:
                     f"{folder} belongs to another user than Ray's; run pytest as the user who started Ray"
                 ) from None
             return
+        self._after_this_actor(_REMOVE_FOLDER, folder)
+
+    def guard(self, pid_file: str) -> None:
+        """Ray asks a dead job's workers to leave, and one that is waiting for its peer never does."""
+        Path(pid_file).touch()
+        self._after_this_actor(_KILL_WORKERS, pid_file)
+
+    def _after_this_actor(self, script: str, path: str) -> None:
+        """Detached, so that it outlives an actor that Ray kills; the end of its input tells it so."""
         null = subprocess.DEVNULL
-        command = ["sh", "-c", _JANITOR, "sh", folder]
+        command = ["sh", "-fc", script, "sh", path]
         self._janitors.append(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null, start_new_session=True)
         )
@@ -111,7 +126,7 @@ class Agent:
 
         if os.getppid() != self._raylet:
             raise RuntimeError("its raylet has died")
-        pids = Path(pid_file).read_text().split() if os.path.exists(pid_file) else []
+        pids = Path(pid_file).read_text().split()[::2] if os.path.exists(pid_file) else []
         folder = Path(ray._private.worker._global_node.get_logs_dir_path())
         logs = {}
         for log in (log for pid in pids for log in folder.glob(f"worker-*-{pid}.*")):

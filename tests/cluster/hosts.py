@@ -17,7 +17,7 @@ from pytest_vllm_repro.support.paths import PACKAGE_DIR, cache_dir
 
 HEAD_IP, WORKER_IP = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{HEAD_IP}:6379"
-RAYLET_PORT, AGENT_PORT = 6380, 6381  # gRPC and HTTP/1, but not the head's
+RAYLET_PORT = 6380  # gRPC, but not the head's
 
 _UNSHARE = ["unshare", "--net", "--mount", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # The host lives as long as its input is open, so it cannot outlive the test.
@@ -81,6 +81,8 @@ class Host:
         [self._init] = psutil.Process(self._process.pid).children()
         self.pid = self._init.pid
         self._started = []
+        # A network that ends takes the other host's end of the cable with it.
+        self.network = open(f"/proc/{self.pid}/ns/net", "rb")  # noqa: SIM115
 
     def start(self, *command, env=None, log):
         with (self.folder / log).open("ab") as output:
@@ -152,7 +154,7 @@ class TwoHosts:
             host.start(
                 *(python, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *role),
                 *(f"--node-ip-address={host.ip}", f"--num-gpus={gpus}", "--num-cpus=0"),
-                *(f"--node-manager-port={RAYLET_PORT}", f"--dashboard-agent-listen-port={AGENT_PORT}"),
+                f"--node-manager-port={RAYLET_PORT}",
                 "--object-store-memory=300000000",
                 env={
                     "HOME": str(host.folder),
@@ -168,5 +170,6 @@ class TwoHosts:
         return json.loads(self.head.run(self.python, "-c", _USE, ADDRESS).splitlines()[-1])
 
     def power_off(self):
-        self.worker.power_off()
-        self.head.power_off()
+        for host in (self.worker, self.head):
+            host.power_off()
+            host.network.close()

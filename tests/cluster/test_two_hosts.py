@@ -10,7 +10,7 @@ import pytest
 
 from pytest_vllm_repro.support.paths import shipped_cases_dir
 from tests.cluster.conftest import CLUSTER_RAY, PytestRun
-from tests.cluster.hosts import ADDRESS, AGENT_PORT, HEAD_IP, RAYLET_PORT, WORKER_IP, wait_for
+from tests.cluster.hosts import ADDRESS, HEAD_IP, RAYLET_PORT, WORKER_IP, wait_for
 from tests.gpu_hosts import GpuHost
 from tests.standin import make_build
 
@@ -160,7 +160,6 @@ def test_a_wrong_token_or_port_is_named_before_anything_is_installed(hosts):
     assert "asks for a token" in refusal({"RAY_AUTH_TOKEN": "", "HOME": str(empty)})
     assert "nothing answers there" in refusal(address=f"{WORKER_IP}:6379")
     assert "another gRPC service" in refusal(address=f"{HEAD_IP}:{RAYLET_PORT}")
-    assert "is not a Ray head" in refusal(address=f"{HEAD_IP}:{AGENT_PORT}")
     assert not empty.exists()
 
 

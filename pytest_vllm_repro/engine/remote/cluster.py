@@ -54,11 +54,13 @@ class RemoteCluster(Cluster):
         link = self._link = booking.contact.join(site.build, site.extras)
         self._reserve(link)
         link.call("visit", [node.id for node in self.members])
+        monitor = Monitor(link, self.members, self.folder)
         for node in self.members:
             with on_node(node.ip, "make a scratch folder"):
                 for folder in (self.folder, site.folder):
                     link.call("ask", node.id, "claim", str(folder))
-        monitor = self._monitor = Monitor(link, self.members, self.folder)
+                link.call("ask", node.id, "guard", str(monitor.pid_file(node)))
+        self._monitor = monitor
         installer = Installer(link, site, self.members[0], self.folder, booking.progress)
         branches = [self._launcher_branch(node, installer.python_on(node), monitor) for node in self.members]
         (self.folder / "worker.sh").write_text("".join(['case "$* " in\n', *branches, "esac\nexit 1\n"]))
@@ -192,7 +194,8 @@ class RemoteCluster(Cluster):
         for name, value in env.items():
             rest = f"${{{name}:+:${name}}}" if name in ("PATH", "PYTHONPATH", "LD_PRELOAD") else ""
             lines.append(f'export {name}={shlex.quote(value)}"{rest}"')
-        lines += [f"echo $$ >>{monitor.pid_file(node)}", f'exec {shlex.quote(python)} "$@";;\n']
+        lines.append(f"cut -d ' ' -f 1,22 /proc/$$/stat >>{monitor.pid_file(node)}")
+        lines.append(f'exec {shlex.quote(python)} "$@";;\n')
         return "\n".join(lines)
 
 

@@ -34,7 +34,7 @@ class Monitor:
         self._over.set()
 
     def pid_file(self, node: Node) -> Path:
-        """On that node, the launcher lists its workers here."""
+        """On that node, the launcher lists its workers here, each with its pid and start time."""
         return self._folder / f"{node.ip}.pids"
 
     def roll_call(self) -> str | None:
