@@ -53,7 +53,7 @@ _SIGNS = {
         r"Connection refused|Connect call failed|Cannot connect to host|All connection attempts failed"
         r"|^(?:APIConnection|ServerDisconnected|RemoteProtocol|ClientPayload|ChunkedEncoding|TransferEncoding)Error"
         r"|Remote end closed connection|Max retries exceeded|Response ended prematurely"
-        r"|^(?:Read|Connect)Error"
+        r"|^(?:Read|Connect)(?:Error|Timeout)|^APITimeoutError"
         r"|Failed to connect to \S+ port|^ConnectionRefusedError"
         r"|^InternalServerError|50[023] Server Error|Server error '50[023]"
     ),
@@ -71,7 +71,9 @@ _CLEANING_UP = {
     "cleanup_dist_env_and_memory",
 }
 _FETCHES_FILES = re.compile(r"huggingface_hub|transformers|modelscope")
-_INSIDE_ENGINE = re.compile(r"vllm[/\\](?:v1|engine|worker|executor|distributed|model_executor)[/\\]")
+_INSIDE_ENGINE = re.compile(
+    r"vllm[/\\](?:(?:v1|engine|worker|executor|distributed|model_executor)[/\\]|entrypoints\S{1,20}api_server)"
+)
 
 
 def aftermath_of(raised: Raised, files: str) -> Aftermath | None:

@@ -45,6 +45,7 @@ class Timeline:
     def __init__(self) -> None:
         self.saw_requests = False
         self.start_failed = False
+        self.first_death = 0
         self.aftermath: dict[Aftermath, Sign] = {}
         # The text can hold several containers, and one's health says nothing of another's.
         self._lives: defaultdict[str | None, Life] = defaultdict(Life)
@@ -71,6 +72,7 @@ class Timeline:
                 self.aftermath.setdefault(kind, Sign(line.order, kind, text.strip()))
             if kind not in (None, Aftermath.UNREACHABLE) or "encountered a fatal error" in text:
                 self._lives[line.writer.container].deaths.append(line.order)
+                self.first_death = self.first_death or line.order
             if line.level != "WARNING" and _START_FAILED.search(text):
                 self.start_failed = True
 
@@ -87,12 +89,14 @@ def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
         and suspect.aftermath is None
         and not _outlived(suspect, timeline)
         and not _relayed_to_caller(suspect, answered_with_error)
+        and not _is_bystander(suspect, timeline)
     ]
     if not standing:
         return None
     heaviest = max(_weight(suspect, timeline) for suspect in standing)
     peers = [suspect for suspect in standing if _weight(suspect, timeline) == heaviest]
-    first = peers[0]
+    # Ranks print at the same time, and a short traceback ends before a longer one that began first.
+    first = min(peers, key=lambda suspect: suspect.report.began or suspect.order)
     if heaviest is Weight.UNCLEAR:
         # With no word on which one was fatal, a traceback beats a bare line, and the later the earlier.
         first = next((suspect for suspect in reversed(peers) if suspect.cause.frames), first)
@@ -128,6 +132,18 @@ def _relayed_to_caller(suspect: Suspect, answered_with_error: set[str]) -> bool:
     """A worker's failure in a side call, such as loading an adapter, goes back to whoever asked."""
     message = suspect.cause.message
     return bool(message) and not _ends_engine_core(suspect) and message in answered_with_error
+
+
+def _is_bystander(suspect: Suspect, timeline: Timeline) -> bool:
+    """Another program's traceback, such as a client's, beside the log of an engine that died."""
+    death = timeline.first_death
+    frames = [frame for raised in suspect.report.chain for frame in raised.frames]
+    if suspect.weight is not Weight.UNCAUGHT or not death or not suspect.report.began:
+        return False
+    if any("vllm" in frame.file for frame in frames):
+        return False
+    # A spawned child can be the cause before it has imported vLLM, but not once its parent is gone.
+    return death < suspect.order or all(frame.function != "spawn_main" for frame in frames)
 
 
 def _follows_a_death(suspect: Suspect, suspects: list[Suspect]) -> bool:

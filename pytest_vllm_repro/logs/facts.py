@@ -20,6 +20,9 @@ _SAID_VERSION = re.compile(
     rf"(?i)(?<![\w/.-])(?:vllm/)?vllm(?:-openai|-cpu)?(?: version)?"
     rf"(?: {{0,40}}: ?|==| {{1,40}}| is )v?(?=[01]\.){_NUMBER}"
 )
+# A report often names the last good version first.
+_WORKED_ON = re.compile(r"(?i)\b(?:work(?:s|ed)|fine|upgrad\w+ from)(?: (?:fine|well|on|in|with))* $")
+_WORKS = re.compile(r" (?:work(?:s|ed)|(?:is|was) fine)\b")
 _LOADING = re.compile(r"Starting to load model (\S+?)\.\.\.")
 _ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,80})")
 _PLATFORM = re.compile(r"(?:detected platform |device_config=)(cpu|cuda|rocm)\b")
@@ -115,7 +118,7 @@ class PastedFacts:
 
     def _continues(self, text: str) -> bool:
         inside_json = self._pending.count("{") > self._pending.count("}") and not text.startswith("```")
-        return self._pending.endswith("\\") or text.startswith("--") or (inside_json and bool(text))
+        return self._pending.rstrip().endswith("\\") or text.startswith("--") or (inside_json and bool(text))
 
     def _flush(self) -> None:
         if self._pending and len(self._commands) < 8:
@@ -124,8 +127,11 @@ class PastedFacts:
         self._pending = ""
 
     def _read_version(self, text: str) -> None:
-        if not self.version and (found := _SAID_VERSION.search(text)):
-            self.version = found[1]
+        for found in () if self.version else _SAID_VERSION.finditer(text):
+            before, after = text[: found.start()][-40:], text[found.end() :]
+            if not (_WORKED_ON.search(before) or _WORKS.match(after)):
+                self.version = found[1]
+                return
 
 
 def best_launch(

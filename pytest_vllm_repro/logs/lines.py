@@ -12,7 +12,7 @@ from pytest_vllm_repro.logs.unmangle import INNER_BREAK, unmangle
 TRACEBACK = r"(?:Exception Group )?Traceback \(most recent call last\):?"
 DIRECT_CAUSE = "The above exception was the direct cause of the following exception"
 DURING_HANDLING = "During handling of the above exception, another exception occurred"
-FRAME = r'File "(?P<file>[^"]{0,500})", line (?P<line>\d{1,9})(?:,? in\b ?(?P<function>[^\s(]{0,200}))?'
+FRAME = r'File "(?P<file>[^"]{0,500})", line (?P<line>\d{1,9})(?:,? in\b ?(?P<function>[^\s("]{0,200}))?'
 CLASS_ENDING = r"(?:Error|Exception|Interrupt|SystemExit|ExceptionGroup)"
 
 
@@ -65,7 +65,7 @@ _PREFIXES = (
     rf"[ \t-]{{0,10}}\[?(?P<other_level>{_LEVEL})"
     rf"(?:\]|:(?:[\w.]{{1,60}}:)?| [\w.]{{1,60}}:\d{{1,6}} --| -| in \w+:|(?= [^\d\s]))",
     # glog, as torch uses it
-    rf"\[?(?P<initial>[IWEF])(?:\d{{3,4}} {_CLOCK})?(?: \d{{1,20}})?"
+    rf"\[?(?P<initial>[IWEF])(?:\d{{3,4}} {_CLOCK})?(?: {{1,6}}\d{{1,20}})?"
     rf" (?P<source>[\w./-]{{1,120}}\.\w{{1,3}}:\d{{1,6}})\]",
     # srun --label and mpirun --tag-output
     r"(?P<task> {0,4}\d{1,4}:(?= )|\[\d{1,5},\d{1,5}\]<std(?:out|err)>:)",
@@ -94,7 +94,7 @@ _LIKELY_LINE_START = re.compile(
         rf"(?:{_LEVEL}): ",
         r"Exception ignored |Exception in thread |Task exception was never|Process [\w-]{1,40}: ",
         r"terminate called |what\(\): |Fatal Python error: |Current thread 0x|Thread 0x|Extension modules: ",
-        r"[\w./-]{1,80}: line \d{1,6}: ",
+        r"[\w./-]{1,80}: line \d{1,6}: |python[\d.]{0,4}: /",
         r"!{7} Segfault|Memory access fault by|usage: |Exception raised from |frame #\d",
     )
     + ")"

@@ -16,8 +16,11 @@ _SIGNALS = {
     "Floating point exception": "SIGFPE",
     "Floating-point exception": "SIGFPE",
     "Killed": "SIGKILL",
+    "Illegal hardware instruction": "SIGILL",  # zsh's words
+    "Abort": "SIGABRT",
 }
 _SIGNAL = "|".join(_SIGNALS)
+_ENGINE_PROCESS = r"(?i:vllm|python|pt_main|ray)"
 # The class or signal, and the pattern whose match begins the message.
 _DEATHS = [
     (name, re.compile(pattern))
@@ -32,6 +35,11 @@ _DEATHS = [
             r"^(?:double free or corruption|(?:free|malloc|munmap_chunk)\(\): |corrupted (?:size|double))",
         ),
         ("SIGABRT", r"^LLVM ERROR: |^terminate called without an active exception"),
+        # glibc's assert, not a CUDA kernel's: that one ends without the quote, and Python then raises.
+        ("SIGABRT", r"(?<=: )(?<!\] )Assertion `.{1,1000}' failed\.|^Assertion failed: .+ \(\S+:\d+\)$"),
+        ("SIGABRT", r"\*\*\* (?:stack smashing|buffer overflow) detected \*\*\*"),
+        ("SIGSEGV", rf"{_ENGINE_PROCESS}\S{{0,15}}\[\d+\]: segfault at "),
+        ("SIGILL", rf"{_ENGINE_PROCESS}\S{{0,15}}\[\d+\] trap invalid opcode"),
         (
             "SIGKILL",
             r"(?:Memory cgroup o|O)ut of memory: Kill(?:ed)? process \d+",
@@ -46,18 +54,22 @@ _DEATHS = [
         ),
         (
             "SIGKILL",
-            r"Detected \d+ oom[-_]kill event|oom-kill:constraint=\S*task=(?i:vllm|python|pt_main|ray)",
+            rf"Detected \d+ oom[-_]kill event|oom-kill:constraint=\S*task={_ENGINE_PROCESS}",
         ),
     )
 ]
 _SIGNAL_REPORTS = re.compile(
     rf"Fatal Python error: (?P<python>{_SIGNAL})"
-    rf"|Caught signal \d+ \((?P<ucx>{_SIGNAL})"
+    rf"|(?:Caught|exited on) signal \d+ \((?P<ucx>{_SIGNAL})"
     r"|\*\*\* (?P<named>SIG(?:SEGV|ABRT|BUS|ILL|FPE)) received"
-    rf"|(?:: line \d+: +\d+ |^\[\d+\][+-]? +(?:\d+ )?)(?P<shell>{_SIGNAL})\b"
-    rf"|(?P<dumped>{_SIGNAL}) \(core dumped\)|^(?P<alone>{_SIGNAL})$"
+    r"|Main process exited, code=(?:dumped|killed), status=\d+/(?P<systemd>SEGV|ABRT|BUS|ILL|FPE)\b"
+    r"|(?:: line \d+: +\d+ |^zsh: |^srun: .+ tasks? [\d,-]+: |^\[\d+\] *[+-]? +(?:\d+ )?)"
+    rf"(?P<shell>(?i:{_SIGNAL}))\b"
+    # A progress bar leaves its line open, so the shell's word lands behind it.
+    rf"|(?P<dumped>{_SIGNAL}) \(core dumped\)|(?:^|(?:/s|/it)\] ?)(?P<alone>{_SIGNAL})$"
 )
 _TERMINATE = re.compile(r"terminate called after throwing an instance of '([^']{1,200})'")
+_LIBCXX_TERMINATE = re.compile(r"terminating (?:due to|with) uncaught exception of type ([\w:]{1,200}): (.*)")
 _WHAT = re.compile(r"what\(\): +(.*)")
 _ARGPARSE = re.compile(
     r"(?:vllm|serve|\.py|api_server|cli\.main): error: (?P<message>.+)"
@@ -68,8 +80,8 @@ _MENTION = re.compile(
     rf"(?<![\w.])(?<!except )(?<!from )(?:\w{{1,40}}\.){{0,8}}([A-Z]\w{{1,60}}{CLASS_ENDING}): +([^`]+)"
 )
 _WORTH_A_LOOK = re.compile(
-    r"fault|atchdog|HW Exc|aborting|free|alloc|chunk|corrupted|LLVM|terminate|ill|OOM|oom|Fatal|signal|\* SIG"
-    r"|Aborted|Bus e|Floating|what\(|rror: "
+    r"fault|atchdog|HW Exc|free|alloc|chunk|corrupted|LLVM|terminat|[Ii]ll|OOM|oom|Fatal|signal"
+    r"|\* SIG|[Aa]bort|[Bb]us e|[Ff]loating|what\(|rror: |failed|detected \*|opcode|code=[dk]"
 )
 _FRAME = re.compile(FRAME)
 _STACK_LINES = 400
@@ -102,9 +114,16 @@ class NativeCollector:
             if found := pattern.search(text):
                 self._add(name, text[found.start() :].strip("! "), line)
                 return
-        if found := _SIGNAL_REPORTS.search(text):
+        if found := _LIBCXX_TERMINATE.search(text):
+            self._add(found[1].rpartition("::")[2], found[2], line)
+        elif line.level == "CRITICAL" and line.logger and text.startswith("Check failed: "):
+            self._add("SIGABRT", text, line)
+        elif found := _SIGNAL_REPORTS.search(text):
             said = found[found.lastgroup or 0]
-            self._add(_SIGNALS.get(said, said), text[found.start() :] if found["named"] else said, line)
+            if signal := _SIGNALS.get(said.capitalize()):
+                self._add(signal, said.capitalize(), line)
+            else:
+                self._add(f"SIG{said.removeprefix('SIG')}", text[found.start() :], line)
         elif found := _ARGPARSE.search(text):
             self._add(REJECTED, found["message"] or found["sure"], line)
         elif (

@@ -61,12 +61,15 @@ _ENGINE_FUNCTIONS = {
 _ENGINE_LOGGERS = re.compile(r"\b(?:core|engine|async_llm_engine|\w+_executor|worker_base|ray_utils)\.py")
 _PROCESS_ENTRIES = {"<module>", "_run_module_as_main", "spawn_main", "_bootstrap"}
 _SIDE_WORK = re.compile(r"uvicorn/protocols|starlette/|fastapi/|usage_lib|resource_tracker|/logging/__init__")
+_REQUEST_HANDLERS = {"create_completion", "create_chat_completion", "create_embedding", "create_responses"}
 _RELAYED = re.compile(r"Worker failed with error '(.*?)(?:', please|$)", re.DOTALL)
 _RAY_WRAPPER = re.compile(r"RayTaskError(?:\((?:\w+\.)*(\w+)\))?")
 _VAGUE = re.compile(
     r"RPC call to \S+ timed out|failed to be inspected|Error raised in subprocess|^Killed$"
     r"|Kill(?:ed)? process \d+ \((?!(?i:.?vllm|python|pt_main|ray))"
     r"|terminate called without|unhandled errors in a TaskGroup|^Aborted$|Timed out waiting for object"
+    # Triton recovers from its compiler's failed assertions, and raises.
+    r"|^Assertion `"
 )
 _RANK_IN_NAME = re.compile(r"(?:rank=|[_ ]TP)(\d+)")
 _RANK_IN_MESSAGE = re.compile(r"\bRank (\d{1,5})\]")
@@ -152,7 +155,7 @@ def _weigh(report: Report, files: str) -> Weight:
         in_thread = last.frames[0].file.endswith("threading.py")
         if not in_thread and last.link != "inner":
             return Weight.UNCAUGHT
-    if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files):
+    if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files) or functions & _REQUEST_HANDLERS:
         return Weight.HARMLESS
     # The text may begin inside the traceback, after the frames and the words that would say more.
     if first.line.level == "ERROR" and _ENGINE_LOGGERS.search(first.line.logger or ""):

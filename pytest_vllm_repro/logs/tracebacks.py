@@ -50,6 +50,8 @@ class Report:
     """Printed by C++, the kernel or a signal handler as a process died."""
     quoted: bool = False
     """Named inside a sentence."""
+    began: int | None = None
+    """The order of its `Traceback` line, unless that is cut off."""
 
 
 def add_report(reports: list[Report], report: Report) -> None:
@@ -65,6 +67,7 @@ class _Stream:
     open: bool = False
     lines_since_frame: int = 0
     lead_in: str = ""
+    began: int | None = None
     report: Report | None = None
     link: Link | None = None
     message_lines_left: int = 0
@@ -94,6 +97,7 @@ _WRAPPERS = (
     "Exception: WorkerProc initialization failed",
     *("EngineDeadError", "RayTaskError", "ActorDiedError", "KeyboardInterrupt"),
 )
+_KEY_THEN_OTHER_TEXT = re.compile(r"""'[^'\\]*'(?=\s|"$)""")
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
 
@@ -156,6 +160,7 @@ class TracebackCollector:
                 stream.link = "inner"
         if stream.link is None or stream.report is None:
             stream.lead_in = "\n".join(self._recent.get(line.writer, ()))
+        stream.began = line.order if _TRACEBACK.search(line.text) else None
         self._recent.pop(line.writer, None)
         stream.frames.clear()
         stream.open, stream.lines_since_frame, stream.message_lines_left = True, 0, 0
@@ -168,11 +173,13 @@ class TracebackCollector:
             raised.link = stream.link
             stream.report.chain.append(raised)
         else:
-            stream.report = Report([raised], stream.lead_in)
+            stream.report = Report([raised], stream.lead_in, began=stream.began)
             add_report(self.reports, stream.report)
         stream.open, stream.link = False, None
         # A KeyError's message is a repr, which has one line.
         one_line = raised.name in ("KeyError", "KeyboardInterrupt")
+        if one_line and (key := _KEY_THEN_OTHER_TEXT.match(raised.message)):
+            raised.message = key[0]
         prefixed = raised.line.logger or raised.line.writer.pid or raised.line.writer.rank is not None
         stream.message_lines_left = (
             0 if one_line else _MESSAGE_LINES if prefixed else _UNPREFIXED_MESSAGE_LINES

@@ -41,6 +41,8 @@ def unmangle(text: str) -> str:
         text = re.sub(
             r"&(?:quot|lt|gt|amp|apos|nbsp|#x27|#3[49]);", lambda found: html.unescape(found[0]), text
         )
+    if 'File ""/' in text:  # a log service's CSV export
+        text = text.replace('""', '"')
     if "e[36m(" in text or "e\\[36m(" in text or ")e[0" in text:
         text = _EATEN_ESCAPE.sub("", text)
     text = _COLOUR.sub("", text)

@@ -122,6 +122,10 @@ PRODUCER_DIED = (
     + traceback("aiohttp.ClientConnectorError: Cannot connect to host localhost:8100", "proxy.py:forward")
 )
 
+CLIENT_FAILED = traceback("KeyError: 'choices'", "client.py:<module>")
+SPAWN = ("<string>:<module>", "multiprocessing/spawn.py:spawn_main")
+C_ASSERT = "python3: /src/Layout.cpp:47: int order(int): Assertion `rank > 0' failed.\n"
+
 SAMPLES = {
     "ray-wrapper": Sample(RAY_KEY_ERROR, "KeyError", "'model.layers.2.self_attn", "initialize_from_config"),
     "interleaved-ranks": Sample(
@@ -307,6 +311,36 @@ SAMPLES = {
         + BANNER,
         "IndexError",
         "index 900",
+    ),
+    "client-then-server": Sample(
+        CLIENT_FAILED + core_dies(traceback(INDEX_ERROR, *CORE_STEP)), "IndexError", "index 900"
+    ),
+    "client-timed-out": Sample(
+        traceback("httpx.ReadTimeout: timed out", "httpx/_client.py:send")
+        + FROM
+        + traceback("openai.APITimeoutError: Request timed out.", "client.py:<module>"),
+        None,
+    ),
+    "child-fails-before-importing-vllm": Sample(
+        BANNER + traceback("ModuleNotFoundError: No module named 'ours'", *SPAWN) + START_FAILED,
+        "ModuleNotFoundError",
+    ),
+    "import-error-cut-off": Sample(
+        frames("flash_attn/__init__.py:<module>") + "ImportError: undefined symbol\n" + START_FAILED,
+        "ImportError",
+    ),
+    "download-fails-at-start-up": Sample(
+        BANNER + traceback("requests.ConnectionError: Max retries exceeded", *MAIN, "tiktoken/load.py:read"),
+        "ConnectionError",
+    ),
+    "killed-after-a-bad-request": Sample(
+        SERVING + traceback("ValueError: bad image", "vllm/serving.py:create_chat_completion") + ENGINE_DEAD,
+        None,
+    ),
+    "c-assert": Sample(BANNER + C_ASSERT + START_FAILED, "SIGABRT", "rank > 0"),
+    "c-assert-then-raise": Sample(
+        BANNER + C_ASSERT + core_fails_to_start(traceback("RuntimeError: PassManager failed", *CORE_START)),
+        "RuntimeError",
     ),
     "only-engine-dead": Sample(SERVING + ENGINE_DEAD, None),
     "killed-after-a-handled-500": Sample(

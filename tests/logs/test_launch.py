@@ -101,9 +101,16 @@ def test_a_config_dump_gives_what_differs_from_the_defaults():
         ),
         ("We're on vllm==0.19.0.", "0.19.0"),
         ("docker run vllm/vllm-openai:v0.8.5 --model org/tiny", "0.8.5"),
+        ("It worked fine on vLLM 0.18.0 but dies on vLLM 0.19.0.", "0.19.0"),
+        ("vllm 0.18.0 works; the nightly does not.", None),
         (f"It worked on vLLM 0.18.0.\n{samples.BANNER}", "0.19.0"),
         (info("vLLM is using nccl==2.27.5") + info("This is the default since vLLM 0.21.0"), None),
     ],
 )
 def test_versions(text, version):
     assert read_text(text).version == version
+
+
+def test_a_command_goes_on_across_the_empty_lines_that_a_forum_adds():
+    reading = read_text("vllm serve \\\n\n  org/tiny \\\n\n  -tp=2\n")
+    assert (reading.model, reading.options) == ("org/tiny", {"tensor_parallel_size": 2})

@@ -91,3 +91,62 @@ def test_a_byte_range_is_read_alone_and_keeps_its_line_numbers(tmp_path):
     assert (later.exception, later.line) == ("IndexError", (first + second).count(b"\n"))
     assert read_log(log, end=len(first)).cause.exception == "OutOfMemoryError"
     assert read_log(log, end=len(samples.SERVING.encode())).cause is None
+
+
+@pytest.mark.parametrize(
+    ("line", "exception"),
+    [
+        ("Illegal instruction (core dumped)", "SIGILL"),
+        ("/start.sh: line 3:     7 Illegal instruction     vllm serve org/tiny", "SIGILL"),
+        ("zsh: illegal hardware instruction  vllm serve org/tiny", "SIGILL"),
+        ("[8.123456] traps: python3[22] trap invalid opcode ip:7f sp:7ff error:0 in _C.so", "SIGILL"),
+        ("zsh: segmentation fault (core dumped)  vllm serve org/tiny", "SIGSEGV"),
+        ("[8.123456] VLLM::EngineCor[22]: segfault at 0 ip 7f sp 7ff error 4 in libcuda.so.1", "SIGSEGV"),
+        ("[8.123456] nginx[22]: segfault at 0 ip 7f sp 7ff error 4 in libc.so.6", None),
+        ("vllm.service: Main process exited, code=dumped, status=11/SEGV", "SIGSEGV"),
+        ("vllm.service: Main process exited, code=killed, status=15/TERM", None),
+        ("srun: error: node1: task 0: Segmentation fault", "SIGSEGV"),
+        ("mpirun noticed that process rank 0 exited on signal 11 (Segmentation fault).", "SIGSEGV"),
+        ("[1]    22 killed     vllm serve org/tiny", "SIGKILL"),
+        ("Loading shards:  40% Completed | 2/5 [00:10<00:15,  5.1s/it]Killed", "SIGKILL"),
+        ("F0305 17:47:37.123456    22 transfer.cpp:88] Check failed: ret == 0", "SIGABRT"),
+        ("Assertion failed: !_more (src/fq.cpp:80)", "SIGABRT"),
+        ("*** stack smashing detected ***: terminated", "SIGABRT"),
+        (
+            "libc++abi: terminating due to uncaught exception of type std::length_error: vector",
+            "length_error",
+        ),
+        ("Indexing.cu:9: select: block: [1,0,0], thread: [0,0,0] Assertion `index < size` failed.", None),
+    ],
+)
+def test_a_death_is_read_from_whoever_saw_it(line, exception):
+    cause = read_text(f"{samples.BANNER}{line}\n").cause
+    assert (cause and cause.exception) == exception
+
+
+def test_of_two_ranks_the_one_that_began_to_fail_first_is_blamed():
+    first = samples.worker_fails(1, samples.OOM).splitlines(keepends=True)
+    second = samples.worker_fails(0, "RuntimeError: NCCL error: unhandled system error")
+    assert read_text("".join([*first[:3], second, *first[3:]])).cause.exception == "OutOfMemoryError"
+
+
+def test_a_client_or_an_orphan_does_not_explain_a_death():
+    orphan = samples.traceback("FileNotFoundError: [Errno 2] No such file", *samples.SPAWN)
+    assert read_text(samples.START_FAILED + orphan).cause is None
+    assert read_text(samples.CLIENT_FAILED + samples.ENGINE_DEAD).cause is None
+
+
+def test_another_containers_traceback_does_not_explain_a_death():
+    text = samples.printed("llm-1  |", samples.START_FAILED) + samples.printed(
+        "ui-1  |", samples.CLIENT_FAILED
+    )
+    assert read_text(text).cause is None
+
+
+@pytest.mark.parametrize("row", ['2026-03-05T17:47:37Z,"{doubled}"', "| 1772732857000 | {line} |"])
+def test_a_log_services_table_reads_as_the_log_does(row):
+    lines = samples.RAY_KEY_ERROR.splitlines()
+    table = "\n".join(row.format(line=line, doubled=line.replace('"', '""')) for line in lines)
+    cause = read_text(table).cause
+    assert cause.message == read_text(samples.RAY_KEY_ERROR).cause.message
+    assert "initialize_from_config" in [frame.function for frame in cause.frames]
