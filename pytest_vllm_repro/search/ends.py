@@ -1,9 +1,27 @@
 """Says why the two ends of a bisect hold no boundary, and what to try next."""
 
+from packaging.version import Version
+
+from pytest_vllm_repro.builds.versions import release_of
 from pytest_vllm_repro.results.record import Record
 from pytest_vllm_repro.results.text import count
 from pytest_vllm_repro.search.evidence import Evidence
-from pytest_vllm_repro.search.line import Line, Stop
+from pytest_vllm_repro.search.line import Line, Stop, wrong_order
+
+
+def check_ends(line: Line, evidence: Evidence) -> None:
+    """Only a trial shows which release a path or an image holds. Raises BadInput."""
+    old, new = line.stops[0], line.stops[-1]
+    first, last = _release(old, evidence), _release(new, evidence)
+    if first and last and first > last:
+        raise wrong_order(f"{old.name} ({first})", f"{new.name} ({last})")
+
+
+def _release(stop: Stop, evidence: Evidence) -> Version | None:
+    record = evidence.example(stop.label)
+    if record and record["build"].get("release") and (version := record["build"]["version"]):
+        return release_of(Version(version))
+    return None
 
 
 def explain_ends(line: Line, evidence: Evidence, *, out_of_budget: bool) -> str:

@@ -30,8 +30,19 @@ class Signature:
             return cls(fault, record.get("phase") or "")
         if fault in ("garbage", "leak"):
             return cls(fault, "")
-        words = _CHANGES_BETWEEN_RUNS.sub("#", explanation(record).strip().partition("\n")[0])
+        words = _CHANGES_BETWEEN_RUNS.sub("#", _telling_words(record))
         return cls(fault, f"{record.get('status') or ''} {words}")
+
+
+def _telling_words(record: Record) -> str:
+    """The first line of a failure, and more where countless failures share that line."""
+    first, _, rest = explanation(record).strip().partition("\n")
+    if re.search(r"\d validation errors? for \S+$", first):
+        return f"{first} {rest.partition(' [type=')[0]}"
+    cause = record["cause"]
+    if cause and not cause["message"] and (frames := cause.get("frames")):
+        return f"{first} in {frames[-1].rpartition(' in ')[2]}"
+    return first
 
 
 class Evidence:
@@ -66,6 +77,18 @@ class Evidence:
                 found = max(record["hits"], self.is_hit(record))
                 hits, misses = hits + found, misses + max(record["trials"], 1) - found
         return Tally(hits, misses)
+
+    def incomparable(self, bad: str, good: str) -> str | None:
+        """Why `good` being clean proves nothing: it ran only on hardware where `bad` showed no bug."""
+        hit = {record["hardware"]["label"] for record in self.by_label[bad] if self.is_hit(record)}
+        clean = {record["hardware"]["label"] for record in self.by_label[good] if self.is_fair(record)}
+        if hit & clean or not (hit and clean):
+            return None
+        return (
+            f"{bad} has the bug on {', '.join(sorted(hit))}, but {good} ran on {', '.join(sorted(clean))}, "
+            "so the difference may be the hardware's. Name builds for the same platform, and on a host with "
+            "several kinds of GPU choose one with CUDA_VISIBLE_DEVICES."
+        )
 
     def obstacle(self, label: str) -> Record | None:
         """The record that shows why this build can have no further trial."""

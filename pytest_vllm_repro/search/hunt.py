@@ -11,7 +11,7 @@ from pytest_vllm_repro.results.record import Record
 from pytest_vllm_repro.results.text import count
 from pytest_vllm_repro.search.belief import Tally
 from pytest_vllm_repro.search.bisection import FLAKY_PATIENCE, Bisection, Boundary
-from pytest_vllm_repro.search.ends import explain_ends
+from pytest_vllm_repro.search.ends import check_ends, explain_ends
 from pytest_vllm_repro.search.evidence import Evidence
 from pytest_vllm_repro.search.installs import Installs
 from pytest_vllm_repro.search.ledger import Ledger
@@ -74,9 +74,13 @@ class Hunt:
         if boundary is None:
             raise BadInput(explain_ends(self.line, self.evidence, out_of_budget=self.stopped is not None))
         self._trim(self._search(), boundary.before, boundary.after)
+        bad, good = (self.line.stops[position].label for position in (boundary.bad, boundary.good))
+        if incomparable := self.evidence.incomparable(bad, good):
+            raise BadInput(incomparable)
         return boundary
 
     def _step(self) -> bool:
+        check_ends(self.line, self.evidence)
         search = self._search()
         position, cold = search.next(), False
         if position is None:

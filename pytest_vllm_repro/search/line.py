@@ -134,10 +134,14 @@ def check_order(specs: Sequence[Spec]) -> None:
         if _are_releases_of_one_package(old, new) and old.version == new.version:
             raise BadInput(f"{old} and {new} are the same release. Name an older and a newer build.")
         if _are_releases_of_one_package(old, new) and _is_before(new, old):
-            raise BadInput(
-                f"{old} is newer than {new}. Name the older build first, whichever of them has the bug: "
-                "bisect works out whether it is looking for a break or a fix."
-            )
+            raise wrong_order(old.label, new.label)
+
+
+def wrong_order(old: str, new: str) -> BadInput:
+    return BadInput(
+        f"{old} is newer than {new}. Name the older build first, whichever of them has the bug: "
+        "bisect works out whether it is looking for a break or a fix."
+    )
 
 
 def _are_releases_of_one_package(old: Spec, new: Spec) -> bool:

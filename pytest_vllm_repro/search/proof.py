@@ -58,6 +58,8 @@ def prove(
             return Proof(False, f"{summary} BASE is the build with the bug.{advice}", evidence)
         if not after.misses:
             continue
+        if incomparable := evidence.incomparable(base.label, patched.label):
+            return Proof(False, incomparable, evidence)
         summary = f"{_hits(base, before)}, and {patched} is clean in {count(after.misses, 'trial')}"
         # A plain test cannot say whether it is flaky.
         if not flaky and record["role"] != "plain":

@@ -152,3 +152,8 @@ def test_bad_input_is_refused_before_any_trial(project, upstream, arguments, mes
     assert message in err
     assert not upstream.requests
     assert not (project / "vllm-results").exists()
+
+
+def test_environments_in_the_wrong_order_are_refused(project, standin):
+    _, err = run("bisect", "test_it.py::test_plain", standin("0.21.0+cpu"), standin("0.19.0+cpu"), status=2)
+    assert "(0.21.0) is newer than" in err
