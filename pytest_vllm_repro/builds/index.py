@@ -29,7 +29,7 @@ def pip_default_index() -> str | None:
     settings = configparser.RawConfigParser()
     files = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", _configuration_home() / "pip/pip.conf"]
     with contextlib.suppress(configparser.Error, UnicodeError):
-        settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")])
+        settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
     found = (settings.get(section, "index-url", fallback=None) for section in ("install", "global"))
     return next(filter(None, found), None)
 
@@ -95,7 +95,7 @@ def _uv_configuration() -> tuple[str | None, list[str]]:
     for file in [] if os.environ.get("UV_NO_CONFIG") and not named else files:
         # uv itself reports what is wrong with its files.
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            settings = tomllib.loads(file.read_text())
+            settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
             indexes = [index for index in settings.get("index", []) if not index.get("explicit")]
             defaults += [index["url"] for index in indexes if index.get("default")]
             defaults += [settings.get("pip", {}).get("index-url"), settings.get("index-url")]
