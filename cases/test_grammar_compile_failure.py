@@ -13,7 +13,7 @@ BUG = Bug(
     id="grammar-compile-kills-engine",
     title="A grammar that fails to compile kills the engine",
     url="https://github.com/vllm-project/vllm/pull/47312",
-    symptom=Crash("RuntimeError", frame="compile_grammar"),
+    symptom=Crash("RuntimeError", match=r"json_schema_converter\.cc:\d+", frame="compile_grammar"),
     affects=">=0.11,<0.26",
 )
 VALID = {"json": {"type": "boolean"}}

@@ -14,7 +14,10 @@ BUG = Bug(
     id="mtp-flashinfer-illegal-access",
     title="MTP drafting on a hybrid model ends in an illegal memory access",
     url="https://github.com/vllm-project/vllm/pull/36036",
-    symptom=Crash(match="illegal memory access", frame="propose"),
+    symptom=[
+        Crash(match="BatchPrefillWithPagedKVCache.*illegal memory access", frame="propose"),
+        Crash(match="illegal memory access", frame="propose"),  # The kernel that reports the fault varies.
+    ],
     affects=">=0.17,<0.18",
 )
 # The cache stays small, because a stray write that lands in mapped memory does its harm in silence.

@@ -91,6 +91,7 @@ def _compare_crash(symptom: Crash, cause: Cause, hearsay: bool) -> str | None:
         return f"the message fits, but the exception is not {symptom.exception}" if fits else None
     if symptom.frame and not has_frame:
         return f"the message fits, but this text shows no {symptom.frame}() frame" if found else None
-    if specific or has_frame:
+    # A GPU fault surfaces wherever the next call is, so its frame is no proof either.
+    if specific or (has_frame and not (found and _GENERIC.search(found[0]))):
         return ""
     return f'only "{found[0] if found else cause.exception}" fits, and many bugs end in that'

@@ -67,6 +67,24 @@ def test_json_keeps_generic_matches_and_secrets_out(tmp_path, capsys):
     assert report["options"]["api_key"] == "REDACTED"
 
 
+@pytest.mark.parametrize(
+    ("frame", "message", "sure"),
+    [
+        ("propose", "BatchPrefillWithPagedKVCache failed: an illegal memory access", ["mtp"]),
+        ("propose", "CUDA error: an illegal memory access was encountered", []),
+        ("compile_grammar", "[08:17:22] /cpp/json_schema_converter.cc:2932: items must be", ["grammar"]),
+        ("compile_grammar", "can't start new thread", []),
+    ],
+)
+def test_the_right_frame_alone_is_no_sure_match(frame, message, sure, tmp_path, capsys):
+    (tmp_path / "log").write_text(
+        f'Traceback (most recent call last):\n  File "/vllm/v1/engine/core.py", line 1, in {frame}\n'
+        f"RuntimeError: {message}\n"
+    )
+    triage(str(tmp_path / "log"), as_json=True)
+    assert [case.partition("-")[0] for case in json.loads(capsys.readouterr().out)["cases"]] == sure
+
+
 def test_aftermath_is_answered_with_the_log_to_fetch(tmp_path, capsys):
     (tmp_path / "log").write_text(samples.PRODUCER_DIED.replace("terminated", "\x1b]0;title\x07"))
     triage(str(tmp_path / "log"))
