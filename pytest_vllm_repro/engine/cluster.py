@@ -81,17 +81,26 @@ class Cluster:
         deadline = time.monotonic() + timeout
         devices = self._site.lease.devices
         share = len(devices) // self.nodes
-        # One by one: nodes that start together race for socket names.
+        sockets = self.folder / "session_latest" / "sockets"
         for index in range(self.nodes):
-            node = self._site.start(self._node_command(index, devices[index * share : (index + 1) * share]))
-            self.running.append(node)
-            while STARTED not in (log := node.log.read_text(errors="replace")):
-                if (lost := self.lost_node()) or time.monotonic() > deadline:
-                    last_lines = "\n".join(log.strip().splitlines()[-5:])
-                    why = lost or "--vllm-start-timeout passed"
-                    raise Blocked(f"Ray node {index} did not start: {why}. Its log ends:\n{last_lines}")
-                time.sleep(TICK)
+            command = self._node_command(index, devices[index * share : (index + 1) * share])
+            self.running.append(self._site.start(command))
+            # Nodes take the first socket names that are free, so the next must wait for this one's.
+            taken = [sockets / f"{name}.{index}" for name in ("raylet", "plasma_store")]
+            self._await_node(index, deadline, or_files=taken if index else ())
+        for index in range(self.nodes):
+            self._await_node(index, deadline)
         self._services = self._processes()
+
+    def _await_node(self, index: int, deadline: float, or_files: Sequence[Path] = ()) -> None:
+        while STARTED not in (log := self.running[index].log.read_text(errors="replace")):
+            if or_files and all(file.exists() for file in or_files):
+                return
+            if (lost := self.lost_node()) or time.monotonic() > deadline:
+                last_lines = "\n".join(log.strip().splitlines()[-5:])
+                why = lost or "--vllm-start-timeout passed"
+                raise Blocked(f"Ray node {index} did not start: {why}. Its log ends:\n{last_lines}")
+            time.sleep(TICK)
 
     def empty(self) -> bool:
         """Once its engines are stopped, waits until it is as it started. Then their past is forgotten."""

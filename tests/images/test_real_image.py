@@ -90,8 +90,8 @@ def test_verify_bisect_and_the_matrix_tell_two_images_apart(image, pytester, rea
     assert answer("verify", trigger, image, fixed)["verified"]
     found = answer("bisect", trigger, image, fixed)
     assert (found["before"]["spec"], found["after"]["spec"]) == (image, fixed)
-    cells = answer("matrix")["cells"]
-    print(json.dumps(cells))
+    cells = {cell["build"].rpartition(":")[2]: cell["verdict"] for cell in answer("matrix")["cells"]}
+    assert cells == {"0.20.2)": "reproduced", "new-executor)": "clean"}
     assert real_podman.containers() == []
 
 
