@@ -64,7 +64,10 @@ class Bench:
     def open_rig(self, plan: Plan, build: Build, *, warm: bool = False) -> Rig:
         deadlines = self.settings.deadlines(build.platform)
         if remote := self.remote(plan):
-            return remote.open_rig(build, plan.needs, plan.packages, deadlines, self.settings.lease_timeout)
+            rig = remote.open_rig(build, plan.needs, plan.packages, deadlines, self.settings.lease_timeout)
+            if warm:
+                rig.notes.append("started cold: engines on your own Ray cluster are not forked")
+            return rig
         extras = ensure_extras(build, plan.packages, self.progress) if plan.packages else None
         lease = acquire(
             plan.needs,

@@ -71,6 +71,12 @@ def run_on_ray(run_cases, build, tmp_path, monkeypatch):
     return run
 
 
+def test_a_warm_run_starts_cold_and_says_why(run_on_ray):
+    record = run_on_ray(CASE, "--vllm-warm")["test_crash"]
+    assert (record["verdict"], record["start"]) == ("reproduced", "cold")
+    assert "started cold: engines on your own Ray cluster are not forked" in record["notes"]
+
+
 def test_verdicts_on_a_cluster(run_on_ray, tmp_path):
     ran = run_on_ray(CASE + MORE)
 

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from pytest_vllm_repro.engine.warm import cold_children
 from pytest_vllm_repro.guest import keeper_procfs as procfs
 from pytest_vllm_repro.guest.keeper_journal import TOKEN_VARIABLE
 from tests.warm.conftest import answers, eventually, finished
@@ -111,7 +112,8 @@ def test_a_child_that_needs_another_setting_at_import_starts_cold_and_says_why(n
     finished(running)
     [[imported_by, child, *_]] = answers(running)
     assert imported_by == child
-    assert f"starts cold: it needs {name}" in running.log.read_text()
+    [note] = cold_children(running.log)
+    assert note.startswith(f"a child process starts cold: it needs {name}")
 
 
 def test_the_model_inspector_is_forked_too(ask):
