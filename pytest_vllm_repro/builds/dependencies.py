@@ -42,6 +42,9 @@ def requirements_of(distribution: Distribution, extras: Sequence[str], python: s
         if marker is None or any(marker.evaluate(host | {"extra": extra}) for extra in ("", *extras)):
             requirement.name = canonicalize_name(requirement.name)
             wanted.append(requirement)
+        elif requirement.name == "setuptools":
+            # vLLM counts on a venv of Python 3.11 or older to come with it; uv's does not.
+            wanted.append(Requirement("setuptools"))
     return wanted
 
 
@@ -114,6 +117,10 @@ def _choose_torch(requirements: list[Requirement], source: Source, resolution: R
     for each in family:
         if pin := _pin(each):
             each.specifier = SpecifierSet(f"=={pin.public}")
+    for each in requirements:
+        if each.name == "triton":
+            # PyPI's torch pins a triton of its own, which the variant that vLLM asked for does not.
+            each.specifier = SpecifierSet()
     resolution.notes.append(
         f"PyTorch's {variant} index was not available, so PyPI's torch {torch.public} "
         f"stands in for {torch.public}+{variant}."
