@@ -12,7 +12,8 @@ from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading, read_log
 
 # vLLM also starts helpers that are meant to end: compilers, model inspection, API probes.
-_VITAL_PROCESS = re.compile(r"::(?:EngineCore|Worker|APIServer|DPCoordinator|VllmWorker)")
+# Of one that dies just after it gets its title, the kernel keeps only 15 letters.
+_VITAL_PROCESS = re.compile(r"::(?:EngineCor|Worker|APIServer|DPCoordin|VllmWorke)")
 # Before 0.10.1 the vital ones have no title, and differ from helpers only in ending badly.
 _UNTITLED_CHILD = "--multiprocessing-fork"
 # Anchored to the logger's `file:line] ` or to a line's start, since logged prompts may quote anything.

@@ -36,7 +36,7 @@ _STOP_SECONDS = 30
 @dataclass(frozen=True)
 class Exit:
     pid: int
-    name: str  # its latest title, as in "VLLM::EngineCore"
+    name: str  # its latest title, as in "VLLM::EngineCore"; 15 letters of it if it died just after getting it
     root: bool
     code: int | None  # negative for a signal; None where the kernel does not tell
     log_size: int  # when the exit was seen

@@ -173,7 +173,11 @@ class _Watch:
             comm, name = self._names.pop(pid)
             if now and now.start == start:
                 status = now.status
-                name = name if now.comm == comm else now.comm
+                if now.has_execed and pid in self._forks:  # since the last look, so its old title is void
+                    self._forks.discard(pid)
+                    name = now.comm
+                elif now.comm != comm:
+                    name = now.comm
             if (pidfd := self._pidfds.pop(pid, None)) is not None:
                 status = _status_from_pidfd(pidfd) if status is None else status
                 self._poller.unregister(pidfd)

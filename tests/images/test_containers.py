@@ -67,7 +67,7 @@ def test_verdicts_evidence_and_script(engine, run_cases, monkeypatch):
         "test_container_stopped_from_outside": "blocked",
     }, ran.output
     assert ran["test_core_segfaults"]["cause"]["exception"] == "SIGSEGV"
-    assert "VLLM::EngineCore" in ran["test_core_killed_from_outside"]["reason"]
+    assert "VLLM::EngineCor" in ran["test_core_killed_from_outside"]["reason"]
     assert engine.containers() == []
 
     build = ran["test_clean"]["build"]

@@ -203,6 +203,9 @@ def main():
         bufsize=0,
         env={**os.environ, "PYTHONHOME": sys.base_prefix},
     )
+    # Real vLLM does not serve before its core runs either.
+    while not Path(f"/proc/{state['core'].pid}/comm").read_text().startswith("VLLM::"):
+        time.sleep(0.002)
     if actions := os.environ.get("STANDIN_START"):
         time.sleep(0.15)
         for action in actions.split(";"):
