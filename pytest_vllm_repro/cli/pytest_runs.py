@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pytest_vllm_repro.cli.output import say
+from pytest_vllm_repro.cli.signals import uninterrupted
 from pytest_vllm_repro.engine.warm import Pool
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.results.record import Record, RoleName
@@ -174,17 +175,25 @@ def run_pytest(
 def _wait(command: Sequence[str], stdout: IO[Any] | None, stderr: int | None) -> int:
     """Whatever ends this process ends pytest too, and with it the engines."""
     die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
-    with subprocess.Popen(command, stdout=stdout, stderr=stderr, preexec_fn=die_with_parent) as process:
+    process = None
+    try:
+        with uninterrupted():  # Python discards an exception that is raised in its fork hooks.
+            process = subprocess.Popen(command, stdout=stdout, stderr=stderr, preexec_fn=die_with_parent)
+        return process.wait()
+    except BaseException:
+        if process:
+            _interrupt(process)
+        raise
+
+
+def _interrupt(process: subprocess.Popen[bytes]) -> None:
+    try:
+        # Ctrl-C at a terminal has reached pytest too, and a second would cut its clean-up short.
+        process.wait(0.5)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)
         try:
-            return process.wait()
-        except BaseException:
-            try:
-                # Ctrl-C at a terminal has reached pytest too, and a second would cut its clean-up short.
-                process.wait(0.5)
-            except subprocess.TimeoutExpired:
-                process.send_signal(signal.SIGINT)
-                try:
-                    process.wait(_INTERRUPT_SECONDS)
-                except subprocess.TimeoutExpired:
-                    process.kill()
-            raise
+            process.wait(_INTERRUPT_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -11,6 +11,7 @@ from pytest_vllm_repro.cli.case_source import case_source
 from pytest_vllm_repro.cli.pytest_runs import CaseTest
 from pytest_vllm_repro.cli.reduce_recording import recorded_engine, recorded_setup
 from pytest_vllm_repro.cli.reduce_trials import OutOfTime, Trial, Trials, time_limit
+from pytest_vllm_repro.cli.signals import uninterrupted
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.search.reduce import Finding, Outcome, Reducer, what_was_dropped
 from pytest_vllm_repro.search.reduce_setup import Setup
@@ -44,6 +45,7 @@ class ReductionSession:
         self._case_file = folder / f"test_{re.sub(r'[^a-z0-9]+', '_', bug.id.lower())}_reduced.py"
         self._warm = False
         self._build = ""
+        self._saved: Setup
         self._saved_folders: list[str] = []
 
     def run(self, budget: float, *, allow_warm: bool) -> Reduction:
@@ -51,7 +53,7 @@ class ReductionSession:
         engine = recorded_engine(self._evidence_of_bug(first))
         self._build = first.record["build"]["spec"]
         self._warm = allow_warm and first.record["build"].get("platform") == "cpu"
-        original = recorded_setup(engine)
+        original = self._saved = recorded_setup(engine)
         deadline = time.monotonic() + budget - first.record["seconds"]  # The last run needs its share.
         self._replay(original)
         reducer = Reducer(original, self._attempt, read_log(engine / "engine.log").architecture)
@@ -63,11 +65,12 @@ class ReductionSession:
                     reducer.shrink()
             except OutOfTime:
                 ending = "out of time"
-            doubt = self._confirm(reducer.best)
+            doubt = self._confirm(self._saved)
         except KeyboardInterrupt:
             ending = "interrupted"
         except ReproError as error:
             raise Blocked(f"{error}\nThe smallest case so far is {self._case_file}") from None
+        reducer.best = self._saved  # It can be one step behind after an early ending.
         dropped = what_was_dropped(original, reducer.best)
         return Reduction(
             reducer.best, reducer.findings(), dropped, ending, doubt, self._trials.count, self._case_file
@@ -112,7 +115,9 @@ class ReductionSession:
         source = case_source(self._bug, setup, self._test.needs, "Shrunk by `vllm-repro reduce`.", [origin])
         trial = self._trials.run_source(source, self._case_file.name, label, warm=warm)
         if trial.reproduced and trial.evidence:
-            self._save(source, trial.evidence)
+            with uninterrupted():
+                self._save(source, trial.evidence)
+                self._saved = setup
         return trial
 
     def _save(self, source: str, evidence: Path) -> None:

@@ -1,6 +1,5 @@
 """Runs the candidates of a reduction as real cases, within a time budget."""
 
-import shutil
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -60,9 +59,8 @@ class Trials:
         return trial
 
     def run_source(self, source: str, name: str, label: str, *, warm: bool = False) -> Trial:
-        folder = self._scratch / "case"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        folder = self._scratch / f"case-{self.count + 1}"
+        folder.mkdir(exist_ok=True)
         (folder / name).write_text(source, encoding="utf-8")
         return self.run(str(folder / name), label, warm=warm)
 

@@ -147,6 +147,33 @@ def test_an_interrupted_reduction_keeps_its_best_case(vllm_repro, standin, tmp_p
     assert (tmp_path / report["repro"]).is_file()
 
 
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "shutil.copytree = lambda *args, copy=shutil.copytree, **options: (stop(), copy(*args, **options))",
+        "os.register_at_fork(after_in_parent=stop)",  # Python discards what a fork hook raises.
+    ],
+    ids=["while saving", "while starting pytest"],
+)
+def test_an_interruption_at_the_worst_moment_loses_nothing(vllm_repro, standin, tmp_path, hook):
+    (tmp_path / "test_toy.py").write_text(CASE % "crash")
+    script = f"""
+import os, runpy, shutil, signal
+def stop():
+    if os.path.exists("reduced-toy/test_toy_reduced.py"):
+        signal.raise_signal(signal.SIGTERM)
+{hook}
+runpy.run_module({COMMAND[-1]!r}, run_name="__main__")
+"""
+    command = [sys.executable, "-c", script, "reduce", "test_toy.py", f"--vllm={standin()}", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    assert report["ending"] == "interrupted", done.stderr
+    assert (tmp_path / "reduced-toy/engine-1/model/config.json").is_file()
+    source = (tmp_path / report["case"]).read_text()
+    assert ("--max-model-len 64" in report["dropped"]) == ("--max-model-len" not in source)
+
+
 def test_a_test_that_does_not_reproduce_is_not_reduced(vllm_repro, standin, tmp_path):
     (tmp_path / "test_toy.py").write_text(CASE % "crash:ValueError:another bug")
     done = vllm_repro("reduce", "test_toy.py", f"--vllm={standin()}")

@@ -1,0 +1,28 @@
+"""Ctrl-C, a cancelled job and a spent budget all arrive as exceptions, which some steps cannot take."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal that arrives during this short step takes effect at its end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    # An ignored signal stays so, for children too.
+    handlers = {number: handler for number in _STOPPING if callable(handler := signal.getsignal(number))}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda received, _: arrived.append(received))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for received in sorted(arrived, key=_STOPPING.index):
+            signal.raise_signal(received)
