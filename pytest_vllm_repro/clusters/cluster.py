@@ -8,9 +8,12 @@ from typing import Protocol
 
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.process.launcher import Launcher, Running
+from pytest_vllm_repro.process.tree import ProcessTree
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.paths import GUEST_DIR
 
+# With one of these on PYTHONPATH, vLLM finds the plugin in it.
+CPU_PLUGIN, PLACEMENT_PLUGIN = GUEST_DIR / "cpu_plugin", GUEST_DIR / "placement_plugin"
 CPU_NOTE = "Ray ran on a CPU build through a platform plugin, with logical devices in place of GPUs"
 VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
 CPU_SETTINGS = {
@@ -39,6 +42,14 @@ class Cluster(Protocol):
 
     def engine_env(self) -> dict[str, str]:
         return {}
+
+    def trees(self) -> list[ProcessTree]:
+        """Its processes on this host."""
+        return []
+
+    def cold_workers(self) -> list[str]:
+        """Why workers of a warm engine were not forked."""
+        return []
 
     def runs_workers(self) -> bool:
         return False
@@ -82,10 +93,5 @@ def check_nodes(launcher: Launcher, nodes: int) -> None:
         )
 
 
-def write_plugin(folder: Path, package: str, kind: str, function: str) -> None:
-    """With `folder` on PYTHONPATH, vLLM finds that package of `guest/` as a plugin."""
-    info = folder / f"{package}-1.0.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[vllm.{kind}_plugins]\n{package} = {package}:{function}\n")
-    shutil.copytree(GUEST_DIR / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+def copy_plugin(plugin: Path, folder: Path) -> None:
+    shutil.copytree(plugin, folder, ignore=shutil.ignore_patterns("__pycache__"))

@@ -11,14 +11,22 @@ from pathlib import Path
 
 import psutil
 
-from pytest_vllm_repro.clusters.cluster import CPU_SETTINGS, VLLM_WORKER, Cluster, check_nodes, write_plugin
+from pytest_vllm_repro.clusters.cluster import (
+    CPU_PLUGIN,
+    CPU_SETTINGS,
+    VLLM_WORKER,
+    Cluster,
+    check_nodes,
+    copy_plugin,
+)
+from pytest_vllm_repro.guest import warm_ray
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.process.environment import merge
 from pytest_vllm_repro.process.launcher import Command, Launcher, Running
-from pytest_vllm_repro.process.tree import TICK, Exit, scratch_dir
+from pytest_vllm_repro.process.tree import TICK, Exit, ProcessTree, scratch_dir
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.redact import learn_secret
 
@@ -54,7 +62,7 @@ class PrivateCluster(Cluster):
         self.address = f"{_node_ip(0)}:{self._ports[0]}"
         self.folder = scratch_dir(launcher.lease)
         self.running = []
-        self.plugin = self.folder / "plugin" if launcher.build.platform == "cpu" else None
+        self._nursery: Running | None = None
         self._env = self._prepare()
         self._services: set[psutil.Process] = set()
         self._emptied_at = 0.0
@@ -68,12 +76,33 @@ class PrivateCluster(Cluster):
         for index in range(self.nodes):
             command = self._node_command(index, devices[index * share : (index + 1) * share])
             self.running.append(self._launcher.start(command, may_fork=False))
+            if index == 0:
+                self._open_nursery()  # Its fork server loads while the head starts.
             # Nodes take the first socket names that are free, so the next must wait for this one's.
             taken = [sockets / f"{name}.{index}" for name in ("raylet", "plasma_store")]
             self._await_node(index, deadline, or_files=taken if index else ())
         for index in range(self.nodes):
             self._await_node(index, deadline)
         self._services = self._processes()
+
+    def _open_nursery(self) -> None:
+        """From which a warm engine's workers are forked. It has an engine's environment and fork server."""
+        launcher = self._launcher
+        if launcher.fork_servers is None or launcher.build.image:
+            return
+        env = merge(launcher.lease.env(), {"PYTHONSAFEPATH": "1"}, self.engine_env())
+        nursery = launcher.start(launcher.command(f"{self.name}-nursery", warm_ray.WORKER_MODULE, [], env))
+        if nursery.is_warm:
+            self._nursery = nursery
+        else:
+            nursery.tree.stop()
+
+    def trees(self) -> list[ProcessTree]:
+        return [each.tree for each in (*self.running, self._nursery) if each]
+
+    def cold_workers(self) -> list[str]:
+        reasons = self.folder / warm_ray.COLD_REASONS
+        return reasons.read_text().splitlines() if reasons.exists() else []
 
     def _await_node(self, index: int, deadline: float, or_files: Sequence[Path] = ()) -> None:
         while STARTED not in (log := self.running[index].log.read_text(errors="replace")):
@@ -94,11 +123,12 @@ class PrivateCluster(Cluster):
             time.sleep(TICK)
         self._emptied_at = time.monotonic()
         self._earlier_logs.update(self.worker_logs())
+        (self.folder / warm_ray.COLD_REASONS).unlink(missing_ok=True)
         return self.lost_node() is None
 
     def stop(self) -> None:
-        for node in reversed(self.running):
-            node.tree.stop()
+        for tree in reversed(self.trees()):
+            tree.stop()
 
     def engine_env(self) -> dict[str, str]:
         return {**self._env, "RAY_ADDRESS": self.address, "VLLM_HOST_IP": _node_ip(0)}
@@ -111,6 +141,8 @@ class PrivateCluster(Cluster):
         return False
 
     def lost_node(self) -> str | None:
+        if self._nursery and self._nursery.tree.supervisor_lost:
+            return "the supervisor of Ray's warm workers died, which says nothing about vLLM"
         for node in self.running:
             ended = [f"{end.name}, status {end.code}" for end in node.tree.exits() if _is_node_service(end)]
             if ended or node.tree.supervisor_lost:
@@ -140,11 +172,11 @@ class PrivateCluster(Cluster):
         return sorted(set((self.folder / "session_latest" / "logs").glob("worker-*")) - self._earlier_logs)
 
     def _processes(self) -> set[psutil.Process]:
-        return {process for node in self.running for process in node.tree.processes()}
+        return {process for tree in self.trees() for process in tree.processes()}
 
     def _exits(self) -> Iterator[Exit]:
-        for node in self.running:
-            yield from (end for end in node.tree.exits() if end.at > self._emptied_at)
+        for tree in self.trees():
+            yield from (end for end in tree.exits() if end.at > self._emptied_at)
 
     def _prepare(self) -> dict[str, str]:
         token = secrets.token_hex(32)
@@ -168,8 +200,12 @@ class PrivateCluster(Cluster):
         # A head that finds no such file in its home asks the clouds' metadata addresses where it is.
         (self.folder / "home").mkdir()
         (self.folder / "home" / "ray_bootstrap_config.yaml").write_text(BOOTSTRAP_CONFIG + "\n")
-        if self.plugin:
-            write_plugin(self.plugin, "ray_on_cpu", "platform", "platform_class")
+        if self._launcher.build.platform == "cpu":
+            # With one path for every cluster, one fork server serves them all.
+            self.plugin = CPU_PLUGIN
+            if self._launcher.build.image:  # A container cannot mount every folder.
+                self.plugin = self.folder / "plugin"
+                copy_plugin(CPU_PLUGIN, self.plugin)
             env |= {**CPU_SETTINGS, "PYTHONPATH": str(self.plugin)}
         return env
 

@@ -108,7 +108,7 @@ class Watch:
         return None
 
     def _trees(self) -> list[ProcessTree]:
-        return [each.tree for each in (self._running, *self.cluster.running)]
+        return [self._running.tree, *self.cluster.trees()]
 
     def _is_overdue(self) -> bool:
         self._compile.sample()

@@ -22,6 +22,7 @@ import time
 from . import procfs, supervisor
 from . import warm_process as process
 from .warm_imports import Preloaded, preload
+from .warm_ray import WORKER_MODULE, serve_workers, use_nursery
 from .warm_spawn import open_nursery
 
 TYPE_CHECKING = False
@@ -111,7 +112,10 @@ def _become_engine(plan: dict[str, Any], state: process.State, loaded: Preloaded
     process.show_command(plan["argv"])
     # What the imports printed belongs in every engine's log.
     os.write(1, procfs.read(os.path.join(folder, LOG)))
-    open_nursery(loaded)
     _, _, module, *arguments = plan["argv"]
+    if module == WORKER_MODULE:
+        serve_workers(loaded)
+    use_nursery()
+    open_nursery(loaded)
     sys.argv = ["-m", *arguments]
     process.run_as_main(process.module_runner(module))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 SIMULATOR_STATE = "SIMULATED_CARD_STATE"
 # Every tree has its own, and `warm_process.set_environment` makes them take effect.
 _PER_TREE = frozenset({"TMPDIR", TOKEN_VARIABLE, SIMULATOR_STATE})
+# Ray and gRPC look these up when they connect.
+_PER_CLUSTER = frozenset({"RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_TMPDIR", "no_grpc_proxy"})
 # By the loader, the interpreter and native libraries, where no look-up can be seen.
 _READ_AT_LOAD = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_")
 _WORKER_SETTING = re.compile(r"""os\.environ\[["']((?:KMP|TORCHINDUCTOR)_\w+)["']\] = ["']([\w,]*)["']""")
@@ -39,9 +41,10 @@ class Preloaded:
         self._unfit = unfit
 
     def refusal(self, env: Mapping[str, str]) -> dict[str, Any] | None:
-        """Native code reads variables unseen, so only vLLM's own may differ, and only unread ones."""
+        """Native code reads variables unseen, so only vLLM's and a cluster's may differ, if unread."""
         changed = differences(self._before, env)
-        if differs := [name for name in changed if name in self._read or not name.startswith("VLLM_")]:
+        may_differ = {name for name in changed if name.startswith("VLLM_") or name in _PER_CLUSTER}
+        if differs := [name for name in changed if name in self._read or name not in may_differ]:
             return {"differs": differs}
         return {"unfit": self._unfit} if self._unfit else None
 

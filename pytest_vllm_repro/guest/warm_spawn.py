@@ -61,6 +61,20 @@ def open_nursery(loaded: Preloaded, without: Sequence[int] = ()) -> None:
     subprocess.Popen._execute_child = execute_child  # type: ignore[attr-defined]
 
 
+def inheritance() -> dict[str, Any]:
+    """What a child would get from this process."""
+    return {
+        "env": dict(os.environ),
+        "cwd": os.getcwd(),
+        "cores": sorted(os.sched_getaffinity(0)),
+        "most_files": resource.getrlimit(resource.RLIMIT_NOFILE),
+    }
+
+
+def why_cold(unheeded: Sequence[str]) -> str:
+    return f"it needs {', '.join(unheeded)} when it imports vLLM"
+
+
 class _Nursery:
     def __init__(self, loaded: Preloaded, without: Sequence[int]) -> None:
         self._loaded = loaded
@@ -84,18 +98,9 @@ class _Nursery:
         if os.getpid() != self._asker:
             return None
         if unheeded := self._loaded.too_late_for(os.environ, worker=worker):
-            why = f"it needs {', '.join(unheeded)} when it imports vLLM"
-            os.write(2, f"vllm-repro: {COLD_CHILD}: {why}\n".encode())
+            os.write(2, f"vllm-repro: {COLD_CHILD}: {why_cold(unheeded)}\n".encode())
             return None
-        request = {
-            "code": code,
-            "arguments": arguments,
-            "numbers": list(descriptors),
-            "env": dict(os.environ),
-            "cwd": os.getcwd(),
-            "cores": sorted(os.sched_getaffinity(0)),
-            "most_files": resource.getrlimit(resource.RLIMIT_NOFILE),
-        }
+        request = {"code": code, "arguments": arguments, "numbers": list(descriptors), **inheritance()}
         with self._asking:
             # The copy is orphaned on purpose. For that moment, orphans below this process fall to it.
             process.set_subreaper(True)
@@ -134,7 +139,7 @@ def _orphan(
         os.close(reader)
         os.close(writer)
         signal.signal(signal.SIGINT, on_interrupt)
-        _become_child(request, descriptors, loaded)
+        become_child(request, descriptors, loaded)
 
     go_between = process.fork(lambda: os.write(writer, b"%d" % process.fork(child)))
     os.close(writer)
@@ -146,13 +151,16 @@ def _orphan(
     return int(pid)
 
 
-def _become_child(request: dict[str, Any], descriptors: list[int], loaded: Preloaded) -> None:
+def become_child(
+    request: dict[str, Any], descriptors: list[int], loaded: Preloaded, held: Sequence[int] = ()
+) -> None:
+    """The descriptors in `held` close when the child ends."""
     resource.setrlimit(resource.RLIMIT_NOFILE, request["most_files"])
     os.sched_setaffinity(0, request["cores"])
     os.chdir(request["cwd"])
     process.set_environment(request["env"])
     process.show_command([sys.executable, *request["arguments"]])
     process.place(dict(zip(request["numbers"], descriptors)))
-    open_nursery(loaded, without=[number for number in request["numbers"] if number > 2])
+    open_nursery(loaded, without=[number for number in (*request["numbers"], *held) if number > 2])
     sys.argv = ["-c", *request["arguments"]]
     process.run_as_main(request["code"])

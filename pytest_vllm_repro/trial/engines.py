@@ -191,6 +191,8 @@ class TrialEngines:
         for server in self.servers:
             if server.running.is_warm:
                 self.notes += cold_children(server.running.log)
+        for cluster in self.clusters:
+            self.notes += cluster.cold_workers()
 
     def exchanges(self) -> list[Exchange]:
         every = (exchange for server in self.servers for exchange in server.client.recording.exchanges())

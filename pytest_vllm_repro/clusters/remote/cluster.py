@@ -9,7 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_vllm_repro.clusters.cluster import CPU_SETTINGS, VLLM_WORKER, Cluster, check_nodes, write_plugin
+from pytest_vllm_repro.clusters.cluster import (
+    CPU_PLUGIN,
+    CPU_SETTINGS,
+    PLACEMENT_PLUGIN,
+    VLLM_WORKER,
+    Cluster,
+    check_nodes,
+    copy_plugin,
+)
 from pytest_vllm_repro.clusters.remote.address import client_env
 from pytest_vllm_repro.clusters.remote.connection import RayCallError, RayConnection
 from pytest_vllm_repro.clusters.remote.info import ClusterInfo
@@ -155,12 +163,12 @@ class RemoteCluster(Cluster):
         return self._monitor.logs()
 
     def _prepare(self) -> dict[str, str]:
-        write_plugin(self.folder / "placement", "ray_placement", "general", "register")
+        copy_plugin(PLACEMENT_PLUGIN, self.folder / "placement")
         if alias := self._launcher.build.env.get("PYTHONPATH"):
             shutil.copytree(alias, self.folder / "alias")
         if self.plugin is None:
             return {}
-        write_plugin(self.plugin, "ray_on_cpu", "platform", "platform_class")
+        copy_plugin(CPU_PLUGIN, self.plugin)
         apart = {"RAY_ON_CPU_SEVERAL_HOSTS": "1"} if self.nodes > 1 else {}
         return {**CPU_SETTINGS, **apart, "PYTHONPATH": str(self.plugin)}
 

@@ -158,7 +158,7 @@ class ForkServers:
             "owner": self.pool.owner,
             "env": env,
             "required": [module],
-            "optional": modules_for(build.platform, simulated="SIMULATED_CARD" in env),
+            "optional": modules_for(build.platform, env),
         }
         with (server / LOG).open("ab") as log:
             guard = subprocess.Popen(

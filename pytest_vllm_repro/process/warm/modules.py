@@ -3,6 +3,8 @@
 To see what an engine still imports after the fork, give it `env={"PYTHONPROFILEIMPORTTIME": "1"}`.
 """
 
+from collections.abc import Mapping
+
 _EVERYWHERE = (
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.collect_env",
@@ -23,6 +25,8 @@ _EVERYWHERE = (
     "vllm.entrypoints.openai.completion.api_router",
     "vllm.entrypoints.openai.responses.api_router",
     "vllm.entrypoints.anthropic.api_router",
+    "vllm.entrypoints.generate.structured_decisions.api_router",
+    "model_hosting_container_standards.sagemaker",
     "uvicorn.protocols.http.auto",
     "uvicorn.protocols.websockets.auto",
 )
@@ -33,7 +37,7 @@ _ON_CPU = (
     "vllm.model_executor.models.llama",
     "vllm.model_executor.layers.quantization.online.base",
 )
-# A simulated card can be asked without harm. FlashInfer is left out, because it initialises torch's CUDA.
+# A simulated card can be asked without harm.
 _ON_SIMULATED_CARDS = (
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.gpu_model_runner",
@@ -42,9 +46,13 @@ _ON_SIMULATED_CARDS = (
     "vllm.model_executor.layers.quantization.online.base",
     "vllm_repro_simulator.preload",
 )
+_ON_RAY = (
+    "ray.dag",
+    "vllm.v1.executor.ray_executor",
+    "vllm.v1.executor.ray_executor_v2",
+)
 
 
-def modules_for(platform: str, *, simulated: bool) -> tuple[str, ...]:
-    if simulated:
-        return _EVERYWHERE + _ON_SIMULATED_CARDS
-    return _EVERYWHERE + _ON_CPU if platform == "cpu" else _EVERYWHERE
+def modules_for(platform: str, env: Mapping[str, str]) -> tuple[str, ...]:
+    own = _ON_SIMULATED_CARDS if "SIMULATED_CARD" in env else _ON_CPU if platform == "cpu" else ()
+    return _EVERYWHERE + own + (_ON_RAY if "RAY_ADDRESS" in env else ())

@@ -1,4 +1,4 @@
-"""When a private Ray cluster serves more than one test, and when it must not."""
+"""A private Ray cluster's forked workers, and when it may serve more than one test."""
 
 import textwrap
 
@@ -11,9 +11,9 @@ pytestmark = pytest.mark.gpu(count=2, cpu=True)
 
 @pytest.fixture
 def serve(vllm_serve, vllm_cluster):
-    def serve(nodes=2, start="ray"):
+    def serve(nodes=2, start="ray", **env):
         serve.cluster = vllm_cluster(nodes)
-        return vllm_serve(MODEL, cluster=serve.cluster, env={"STANDIN_START": start})
+        return vllm_serve(MODEL, cluster=serve.cluster, env={"STANDIN_START": start, **env})
 
     return serve
 """
@@ -77,10 +77,56 @@ def test_a_cluster_serves_the_next_test_with_nothing_of_the_last(run):
     assert "ray-1-node-1" in (ran.evidence("test_next") / "repro.sh").read_text()
 
 
+def test_workers_of_all_clusters_are_forked_from_one_fork_server(run):
+    ran = run(TWO_TESTS + "\n    def test_other_shape(serve):\n        serve(nodes=1)\n", "--vllm-warm")
+    assert set(ran.verdicts.values()) == {"clean"}
+    assert all("a forked worker" in heads(ran, name)[0] for name in ran.verdicts)
+    # The engines have one of their own, for the stand-in's variable.
+    assert ran.result.stdout.str().count("for warm starts") == 2
+    assert "py_executable" not in (ran.evidence("test_first") / "repro.sh").read_text()
+
+
+def test_a_worker_with_a_setting_for_the_loader_starts_cold_and_the_record_says_why(run):
+    ran = run(
+        """
+        def test_tuned(serve):
+            serve(STANDIN_WORKER='{"MALLOC_ARENA_MAX": "1"}')
+
+        def test_plain(serve):
+            serve(STANDIN_WORKER='{"VLLM_LATER": "1", "CUDA_VISIBLE_DEVICES": "1"}')
+        """,
+        "--vllm-warm",
+    )
+    assert "a cold worker" in heads(ran, "test_tuned")[0]
+    assert "a Ray worker starts cold: it needs MALLOC_ARENA_MAX" in str(ran["test_tuned"]["notes"])
+    assert "a forked worker" in heads(ran, "test_plain")[0]
+    assert "starts cold" not in str(ran["test_plain"]["notes"])
+
+
+def test_the_death_of_a_forked_worker_is_judged_as_that_of_a_cold_one(run):
+    source = """
+        import os, re, time
+
+        @pytest.mark.bug(BUG)
+        def test_killed(serve):
+            engine = serve()
+            os.kill(int(re.search(r"worker's pid is (\\d+)", engine.log)[1]), 9)
+            time.sleep(0.5)
+            engine.complete("Hello")
+    """
+    ran = run(source, "--vllm-warm")
+    [attempt] = ran.results.rglob("warm-attempt/ray-1/worker-*")
+    assert "a forked worker" in attempt.read_text()
+    killed = "RayWorkerWrapper"
+    assert killed in ran["test_killed"]["reason"]
+    assert any("retried cold" in note and killed in note for note in ran["test_killed"]["notes"])
+
+
 def test_a_plain_run_starts_a_cluster_for_each_test(run):
     ran = run(TWO_TESTS)
     assert heads(ran, "test_first") != heads(ran, "test_second")
     assert ran["test_second"]["start"] == "cold"
+    assert "a cold worker" in heads(ran, "test_second")[0]
 
 
 def test_each_trial_has_a_cluster_of_its_own(run):

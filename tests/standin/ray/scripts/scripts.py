@@ -1,6 +1,9 @@
 """`ray start` in miniature. The head runs a worker for each connection, and kills it when that closes."""
 
+import contextlib
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -14,15 +17,19 @@ if "--head" not in options:
 
 logs = Path(options["--temp-dir"], "session_latest", "logs")
 logs.mkdir(parents=True)
+script = Path(__file__).parent.parent / "_private" / "workers" / "default_worker.py"
 listener = socket.create_server((options["--node-ip-address"], int(options["--port"])))
 print("Ray runtime started.")
 while True:
     driver, _ = listener.accept()
-    lingers = float(driver.recv(100))
-    worker = subprocess.Popen(["ray::RayWorkerWrapper", "600"], executable="sleep")
-    (logs / f"worker-{worker.pid}.out").write_text(f"a worker of node {os.getpid()}\n")
-    driver.sendall(b"!")
+    lingers, job, env = json.loads(driver.makefile().readline())
+    interpreter = job.get("runtime_env", {}).get("py_executable", sys.executable)
+    command = f"exec {interpreter} {script} {logs} {os.getpid()}"
+    launched = subprocess.Popen(command, shell=True, stdout=subprocess.PIPE, env=os.environ | env)
+    worker = int(launched.stdout.readline())
+    driver.sendall(f"{worker}\n".encode())
     driver.recv(1)
     time.sleep(lingers)
-    worker.kill()
-    worker.wait()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(worker, signal.SIGKILL)
+    launched.wait()

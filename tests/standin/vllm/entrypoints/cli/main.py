@@ -161,8 +161,9 @@ def act(action):
         time.sleep(0.6)
     elif name == "ray":
         kept.append(socket.create_connection(os.environ["RAY_ADDRESS"].split(":")))
-        kept[-1].sendall(f"{values[0] if values else 0}\n".encode())
-        kept[-1].recv(1)
+        job, env = (os.environ.get(name, "{}") for name in ("RAY_JOB_CONFIG_JSON_ENV_VAR", "STANDIN_WORKER"))
+        kept[-1].sendall(f"[{values[0] if values else 0}, {job}, {env}]\n".encode())
+        print("the Ray worker's pid is", int(kept[-1].recv(100)))
         time.sleep(0.2)  # for the node's supervisor to see it
     elif name == "tidy":
         signal.signal(signal.SIGTERM, lambda *_: (state["core"].kill(), os._exit(0)))
