@@ -64,7 +64,10 @@ def library_env(python: Path, caches: Path, announce: Callable[[], None]) -> dic
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
         "TRITON_LIBCUDA_PATH": str(folder),
-        "TRITON_CACHE_DIR": str(caches / "triton"),
+        # Triton's keys cover a kernel's source and Triton's own, so builds can share what has not changed.
+        "TRITON_CACHE_DIR": str(caches.with_name("triton-simulated")),
+        # Importing Humming would start compilers, and threads that rule out a warm start.
+        "HUMMING_DISABLE_PARALLEL_BUILD": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         # Inductor's own launcher would load kernels behind Triton's back.
         "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",

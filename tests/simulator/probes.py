@@ -172,6 +172,29 @@ def probe_reductions_and_control_flow():
     return [close(sums, expected), close(best, x.argmax(1) * ran), counts.tolist()]
 
 
+@triton.jit(noinline=True)
+def total_and_sign(source, offset, scale):
+    total = tl.sum(tl.load(source + offset + tl.arange(0, 4))) * scale
+    return total, total < 0
+
+
+@triton.jit
+def call_twice(source, offset, out):
+    first, is_negative = total_and_sign(source, offset, -0.5)
+    second, _ = total_and_sign(source, offset + 4, first)
+    tl.store(out + is_negative.to(tl.int32), second)
+
+
+def probe_calls():
+    out = torch.zeros(2, device="cuda")
+    call_twice[(1,)](torch.arange(12.0).cuda(), 2, out)
+    return out.tolist()
+
+
+def probe_stray_load_in_a_call():
+    call_twice[(1,)](torch.arange(12.0).cuda(), 2**38, torch.zeros(2, device="cuda"))
+
+
 @triton.jit
 def convert(source, narrow, wide, COUNT: tl.constexpr):
     places = tl.arange(0, COUNT)

@@ -1,5 +1,24 @@
 """What a fork server does ahead of time for engines on a simulated card. None of it initialises CUDA."""
 
+import importlib.util
+import os
+import types
+from unittest import mock
+
+import torch
 from triton.runtime.cache import triton_key
 
+
+def _import_flashinfer() -> None:
+    """It asks about the card as it is imported, and torch would initialise CUDA to answer."""
+    card = dict(each.split("=") for each in os.environ["SIMULATED_CARD"].split(";"))
+    properties = types.SimpleNamespace(
+        major=int(card["major"]), minor=int(card["minor"]), multi_processor_count=int(card["multiprocessors"])
+    )
+    with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
+        importlib.import_module("flashinfer")
+
+
 triton_key()  # It hashes all of Triton, which takes seconds, and is remembered.
+if importlib.util.find_spec("flashinfer"):
+    _import_flashinfer()

@@ -55,6 +55,11 @@ class Operation:
         """A comparison's predicate, an axis of the grid, or what an atomic does."""
         return self.text.split()[0].rstrip(",")
 
+    @property
+    def symbol(self) -> str:
+        """The function that it defines or calls."""
+        return str(re.findall(rf"@({_STRING}|[^(]+)", self.text)[0])
+
     def number(self, attribute: str) -> int:
         return int(re.findall(rf"\b{attribute} = (-?\d+)", self.text)[0])
 
@@ -63,10 +68,11 @@ class Operation:
         return [each[1:-1] for each in re.findall(_STRING, self.text)]
 
 
-def kernel_function(ir: str) -> Operation:
+def functions(ir: str) -> list[Operation]:
+    """The kernel, and then the functions that were not inlined into it."""
     lines = (_LOCATION.sub("", line).strip() for line in ir.splitlines() if not line.startswith("#"))
     [module], _ = _region(filter(None, lines))
-    return next(each for each in module.regions[0] if each.text.startswith(" public"))
+    return sorted(module.regions[0], key=lambda each: not each.text.startswith(" public"))
 
 
 def _region(lines: Iterator[str]) -> tuple[list[Operation], str]:

@@ -23,9 +23,9 @@ class Value:
 
 
 class Program:
-    def __init__(self) -> None:
+    def __init__(self, earlier_checks: int) -> None:
         self.declarations: list[str] = []
-        self.address_checks = 0
+        self.address_checks = earlier_checks
         self._statements: list[str] = []
         self._loop: list[str] = []
         self._loop_size = 0

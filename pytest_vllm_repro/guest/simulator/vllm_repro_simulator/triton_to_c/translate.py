@@ -7,18 +7,17 @@ import re
 from collections.abc import Callable, Sequence
 
 from . import elements, tiles
-from .parse import NAME, Operation, Type, kernel_function
+from .parse import NAME, Operation, Type, functions
 from .program import Program, Value, loop
 
 # With one program at a time, there is nobody to wait for.
 _NO_EFFECT = re.compile(r"\w+\.(local_)?barrier|llvm\.intr\.assume|tt\.print")
 _ENDS_REGION = ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
+_HEAD = "static int {}(void **parameters, const uint32_t *id, const uint32_t *grid, Reachable *reachable)"
 _SOURCE = """\
 #include "host_kernel.h"
 static Range known[{checks} + 1];
-static int run_program(void **parameters, const uint32_t *id, const uint32_t *grid, Reachable *reachable) {{
-{body}
-}}
+{functions}
 int run_grid(void **parameters, const uint32_t grid[3], Reachable *reachable) {{
     uint32_t id[3];
     int error = 0;
@@ -26,7 +25,7 @@ int run_grid(void **parameters, const uint32_t grid[3], Reachable *reachable) {{
     for (id[2] = 0; id[2] < grid[2]; id[2]++)
         for (id[1] = 0; id[1] < grid[1]; id[1]++)
             for (id[0] = 0; id[0] < grid[0]; id[0]++)
-                if ((error = run_program(parameters, id, grid, reachable))) return error;
+                if ((error = f0(parameters, id, grid, reachable))) return error;
     return 0;
 }}
 """
@@ -34,14 +33,26 @@ int run_grid(void **parameters, const uint32_t grid[3], Reachable *reachable) {{
 
 def translate(ir: str) -> str:
     """C source that defines `run_grid`. Raises NotImplementedError for an operation that it does not know."""
-    translator = _Translator()
-    translator.function(kernel_function(ir))
-    return _SOURCE.format(body=translator.program.body(), checks=translator.program.address_checks)
+    found = functions(ir)
+    names = {function.symbol: f"f{place}" for place, function in enumerate(found)}
+    parts, checks = [f"{_HEAD.format(name)};" for name in names.values()], 0
+    for function in found:
+        program = Program(checks)
+        _Translator(program, names).function(function)
+        parts.append(f"{_HEAD.format(names[function.symbol])} {{\n{program.body()}\n}}")
+        checks = program.address_checks
+    return _SOURCE.format(functions="\n".join(parts), checks=checks)
+
+
+def _passed(place: int, of: Type) -> str:
+    return f"*({elements.held_type(of.element)} *)parameters[{place}]"
 
 
 class _Translator:
-    def __init__(self) -> None:
-        self.program = Program()
+    def __init__(self, program: Program, names: dict[str, str]) -> None:
+        self.program = program
+        self._names = names
+        self._parameters = 0
         self._values: dict[str, Value] = {}
         self._block_arguments: dict[str, list[Value]] = {}
         self._control: dict[str, Callable[[Operation], Sequence[Value]]] = {
@@ -50,6 +61,7 @@ class _Translator:
             "scf.if": self._if,
             "cf.br": self._branch,
             "cf.cond_br": self._branch,
+            "tt.call": self._call,
             "tt.return": self._return,
             "tt.reduce": self._fold,
             "tt.scan": self._fold,
@@ -58,10 +70,14 @@ class _Translator:
         }
 
     def function(self, function: Operation) -> None:
-        signature = Operation("", re.sub(r"\{[^{}]*\}", "", function.text), [])
+        signature = Operation("", re.sub(r"\{[^{}]*\}", "", function.text.replace(function.symbol, "")), [])
+        self._parameters = len(signature.operands)
         for place, (name, of) in enumerate(zip(signature.operands, signature.types)):
-            stored = f"*({elements.stored_type(of.element)} *)parameters[{place}]"
-            self._values[name] = self.program.computed(of, elements.decoded(stored, of.element))
+            if function.keyword == "public":
+                stored = f"*({elements.stored_type(of.element)} *)parameters[{place}]"
+                self._values[name] = self.program.computed(of, elements.decoded(stored, of.element))
+            else:
+                self._values[name] = self.program.computed(of, _passed(place, of))
         self._region(function.regions[0])
 
     def _get(self, names: Sequence[str]) -> list[Value]:
@@ -106,7 +122,21 @@ class _Translator:
         array = "id" if operation.name == "tt.get_program_id" else "grid"
         return [self.program.computed(Type("i32"), f"{array}[{'xyz'.index(operation.keyword)}]")]
 
+    def _call(self, operation: Operation) -> list[Value]:
+        """Its parameters are the addresses of its arguments and then of its results, which are all scalars."""
+        arguments = [self.program.copy(each) for each in self._get(operation.operands)]
+        returned = Operation("", operation.text.rpartition("->")[2], [])
+        results = [self.program.variable(each) for each in returned.types]
+        if any(each.type.size > 1 for each in (*arguments, *results)):
+            raise NotImplementedError("a call that passes a tile")
+        addresses = "".join(f"&{each.scalar}, " for each in (*arguments, *results))
+        call = f"{self._names[operation.symbol]}((void *[]){{{addresses}0}}, id, grid, reachable)"
+        self.program.emit(f"{{ int error = {call}; if (error) return error; }}")
+        return results
+
     def _return(self, operation: Operation) -> list[Value]:
+        for place, result in enumerate(self._get(operation.operands), self._parameters):
+            self.program.emit(f"{_passed(place, result.type)} = {result.scalar};")
         self.program.emit("return 0;")
         return []
 
