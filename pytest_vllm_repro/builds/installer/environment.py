@@ -3,10 +3,8 @@
 import contextlib
 import importlib.metadata
 import os
-import re
-import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from packaging.version import Version
@@ -18,23 +16,28 @@ from pytest_vllm_repro.builds.installer.dependencies import install_dependencies
 from pytest_vllm_repro.builds.installer.uv import run_uv
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Spec, without_credentials
+from pytest_vllm_repro.builds.upstream.wheel import SAFEST_MINOR
 from pytest_vllm_repro.builds.versions import platform_of_package
 from pytest_vllm_repro.support.errors import Blocked
 
+# Under 3.11, the CUDA wheels of 0.20 and 0.27 start no engine on an H100.
+_TESTED = f"3.{SAFEST_MINOR}"
+_UNTESTED_PYTHON = (
+    f"Python {_TESTED}, in which vLLM tests its CUDA wheels, could not be had. If engines do not start, put "
+    f"python{_TESTED} on PATH and remove this build with `vllm-repro builds prune`."
+)
+
 
 def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[[str], None]) -> Manifest:
+    python, python_version = venv / "bin" / "python", _make_venv(venv, spec, source)
+    site = venv / "lib" / f"python{python_version}" / "site-packages"
+    # vLLM goes in alone, so that no resolver can swap it, and its pin on torch can be read and adapted.
     progress("fetching vLLM" if source.version else "building vLLM from source, which can take an hour")
-    python, notes = venv / "bin" / "python", source.notes
-    python_version, site = _install_alone(venv, spec, source, source.pythons)
-    if (built_for := _pythons_of_extensions(site)) and python_version not in built_for:
-        # 0.20's wheel is offered for every Python, and its DeepGEMM loads only in 3.12.
-        shutil.rmtree(venv)
-        python_version, site = _install_alone(venv, spec, source, [*built_for, python_version])
-        if python_version not in built_for:
-            notes += (
-                f"Parts of this wheel load only in Python {' or '.join(built_for)}, which could not be had. "
-                "Put it on PATH, and remove this build with `vllm-repro builds prune`.",
-            )
+    run_uv(
+        ["pip", "install", "--python", python, "--no-deps", *(["--refresh"] if source.refresh else [])],
+        requirements=[source.requirement],
+        doing=f"install {spec.label}",
+    )
     (distribution,) = importlib.metadata.distributions(path=[str(site)])
     version = Version(distribution.version)
     _check_identity(spec, source, version, site)
@@ -42,6 +45,7 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     requirements = requirements_of(distribution, spec.extras, python_version)
     resolution = install_dependencies(python, requirements, source, platform, spec.label, progress)
 
+    lacks_tested = source.platform == "cuda" and python_version != _TESTED and _TESTED in source.pythons
     found = probe.describe(python, managed=True)
     if found.distribution != spec.package or found.version != version or found.modified:
         raise Blocked(f"A dependency of {spec.label} replaced its vLLM with another. Name another build.")
@@ -58,7 +62,7 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
         committed=source.committed,
         published=source.published,
         releases_before=[str(release) for release in source.releases_before],
-        notes=(*notes, *resolution.notes),
+        notes=(*source.notes, *resolution.notes, *[_UNTESTED_PYTHON] * lacks_tested),
         python_version=found.python,
         distribution=spec.package,
         urls=found.urls,
@@ -67,27 +71,11 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     )
 
 
-def _install_alone(venv: Path, spec: Spec, source: Source, pythons: Sequence[str]) -> tuple[str, Path]:
-    """Alone, no resolver can swap vLLM, and its pin on torch can be read and adapted."""
-    version = _make_venv(venv, spec, pythons)
-    run_uv(
-        ["pip", "install", "--python", venv / "bin" / "python", "--no-deps", *["--refresh"] * source.refresh],
-        requirements=[source.requirement],
-        doing=f"install {spec.label}",
-    )
-    return version, venv / "lib" / f"python{version}" / "site-packages"
-
-
-def _pythons_of_extensions(site: Path) -> list[str]:
-    tags = (re.search(r"\.cpython-3(\d+)", file.name) for file in site.rglob("*.so"))
-    return sorted({f"3.{tag[1]}" for tag in tags if tag})
-
-
-def _make_venv(venv: Path, spec: Spec, pythons: Sequence[str]) -> str:
+def _make_venv(venv: Path, spec: Spec, source: Source) -> str:
     """Returns the version of Python. uv finds or downloads one that is not ours."""
     ours = f"3.{sys.version_info.minor}"
     failures = []
-    for version in pythons:
+    for version in sorted(source.pythons, key=lambda each: source.platform == "cuda" and each != _TESTED):
         wanted = sys.executable if version == ours else version
         try:
             run_uv(

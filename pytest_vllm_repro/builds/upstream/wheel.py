@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 from pytest_vllm_repro.builds.upstream.web import last_segment
 
 # Every vLLM release, and its dependencies of that day, has wheels for this one.
-_SAFEST_MINOR = 12
+SAFEST_MINOR = 12
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def best_wheel(wheels: Iterable[Wheel]) -> Wheel | None:
 
 def preferred_pythons() -> list[str]:
     ours = sys.version_info.minor
-    minors = [min(ours, _SAFEST_MINOR), ours, _SAFEST_MINOR, 11, 13, 14, 10]
+    minors = [min(ours, SAFEST_MINOR), ours, SAFEST_MINOR, 11, 13, 14, 10]
     return [f"3.{minor}" for minor in dict.fromkeys(minors)]
 
 
