@@ -21,7 +21,7 @@ FP8 = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}
 
 pytestmark = [
     pytest.mark.gpu(vendor="nvidia", capability=">=8.0,<8.9"),
-    pytest.mark.needs_vllm(">=0.24", reason="Ampere is refused ModelOpt's FP8 before 0.24"),
+    pytest.mark.needs_vllm(">=0.27", reason="Ampere is refused ModelOpt's FP8 before 0.27"),
 ]
 
 

@@ -2,7 +2,8 @@
 
 The API server sees that xgrammar refuses the schema, and falls back to another backend. But the engine core
 keeps the backend of its first structured request, so xgrammar gets the schema anyway, and its exception
-escapes through the scheduler. The fix fails that one request, and keeps the engine.
+escapes through the scheduler. The fix fails that one request, and keeps the engine. Later releases refuse
+the second backend at once.
 """
 
 import pytest
@@ -30,7 +31,7 @@ def test_valid_schema_then_tuple_schema(vllm_serve):
     engine = vllm_serve(models.llama())
     assert engine.complete("Hello", max_tokens=4, structured_outputs=VALID).status_code == 200
     reply = engine.complete("Hello", max_tokens=4, structured_outputs=TUPLE)
-    assert reply.status_code == 200 or "Failed to compile grammar" in engine.log
+    assert reply.is_success or "Failed to compile grammar" in engine.log or "one backend" in reply.text
 
 
 @pytest.mark.workaround(BUG, 'Name the backend: --structured-outputs-config \'{"backend": "xgrammar"}\'')

@@ -35,6 +35,7 @@ pytestmark = [
         enable_lora=True,
         max_num_batched_tokens=512,
         max_num_seqs=4,
+        additional_config={"gdn_prefill_backend": "triton"},  # FlashInfer's takes minutes to compile.
         env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"},
     ),
     pytest.mark.needs_vllm(">=0.17", reason="Qwen3.5"),

@@ -26,6 +26,7 @@ SETUP = {
     "num_gpu_blocks_override": 64,
     "mamba_ssm_cache_dtype": "float32",
     "moe_backend": "triton",  # FlashInfer's experts would first be compiled, for an hour or more.
+    "additional_config": {"gdn_prefill_backend": "triton"},  # So would its linear attention, for minutes.
     "max_num_seqs": 4,
     "max_num_batched_tokens": 128,
 }

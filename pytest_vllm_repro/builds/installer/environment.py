@@ -29,7 +29,9 @@ _UNTESTED_PYTHON = (
 
 
 def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[[str], None]) -> Manifest:
-    python, python_version = venv / "bin" / "python", _make_venv(venv, spec, source)
+    is_cuda = (source.platform or platform_of_package(spec.package, source.version) or "cuda") == "cuda"
+    pythons = sorted(source.pythons, key=lambda each: is_cuda and each != _TESTED)
+    python, python_version = venv / "bin" / "python", _make_venv(venv, spec, pythons)
     site = venv / "lib" / f"python{python_version}" / "site-packages"
     # vLLM goes in alone, so that no resolver can swap it, and its pin on torch can be read and adapted.
     progress("fetching vLLM" if source.version else "building vLLM from source, which can take an hour")
@@ -45,7 +47,7 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     requirements = requirements_of(distribution, spec.extras, python_version)
     resolution = install_dependencies(python, requirements, source, platform, spec.label, progress)
 
-    lacks_tested = source.platform == "cuda" and python_version != _TESTED and _TESTED in source.pythons
+    lacks_tested = is_cuda and pythons[0] == _TESTED != python_version
     found = probe.describe(python, managed=True)
     if found.distribution != spec.package or found.version != version or found.modified:
         raise Blocked(f"A dependency of {spec.label} replaced its vLLM with another. Name another build.")
@@ -71,11 +73,11 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     )
 
 
-def _make_venv(venv: Path, spec: Spec, source: Source) -> str:
+def _make_venv(venv: Path, spec: Spec, pythons: list[str]) -> str:
     """Returns the version of Python. uv finds or downloads one that is not ours."""
     ours = f"3.{sys.version_info.minor}"
     failures = []
-    for version in sorted(source.pythons, key=lambda each: source.platform == "cuda" and each != _TESTED):
+    for version in pythons:
         wanted = sys.executable if version == ours else version
         try:
             run_uv(

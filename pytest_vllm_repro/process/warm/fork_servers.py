@@ -35,7 +35,7 @@ _FORK_SERVER = (
     "globals().pop('guest').fork_server.main()"
 )
 _ROOM_FOR_TITLES = " " * 2000
-_MOST_SERVERS = 2  # each holds about 1 GB
+_MOST_SERVERS = 4  # each holds about 1 GB
 _TICK_SECONDS = 0.01
 _LEAVING_SECONDS = 5
 _START_UP_LOG_BYTES = 1 << 20

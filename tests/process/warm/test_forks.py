@@ -37,10 +37,10 @@ def test_a_setting_read_at_import_gets_another_parent_and_a_later_one_does_not(a
 
 
 def test_a_variable_that_native_code_might_read_gets_another_parent_and_the_oldest_goes(ask, launcher):
-    parents = [ask(WHO, MALLOC_ARENA_MAX=str(count))[0][0] for count in (1, 2, 3)]
-    assert len(set(parents)) == 3
+    parents = [ask(WHO, MALLOC_ARENA_MAX=str(count))[0][0] for count in range(1, 6)]
+    assert len(set(parents)) == 5
     eventually(lambda: not psutil.pid_exists(parents[0]))
-    assert len(launcher.fork_servers.pool.servers()) == 2
+    assert len(launcher.fork_servers.pool.servers()) == 4
 
 
 @pytest.mark.parametrize(

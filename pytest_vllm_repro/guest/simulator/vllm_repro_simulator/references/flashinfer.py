@@ -40,6 +40,8 @@ def _prefill(call: Arguments, keys: Keys) -> None:
     call.ignore(_PREFILL_HINTS)
     # They are always passed, but only a module built for ALiBi reads them, and vLLM builds none.
     call.ignore("maybe_alibi_slopes")
+    if isinstance(call.key_block_scales, Tensor):  # FlashInfer 0.6.8's decode passes a stray True there.
+        raise NoValues("key_block_scales")
     scoring = Scoring(call.sm_scale, call.mask_mode == 1, (call.window_left, -1), call.logits_soft_cap)
     log_sums = attend(call.q, call.qo_indptr, keys, scoring, call.o)
     if call.maybe_lse is not None:

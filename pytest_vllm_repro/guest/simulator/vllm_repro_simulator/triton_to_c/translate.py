@@ -123,7 +123,7 @@ class _Translator:
         return [self.program.computed(Type("i32"), f"{array}[{'xyz'.index(operation.keyword)}]")]
 
     def _call(self, operation: Operation) -> list[Value]:
-        """Its parameters are the addresses of its arguments and then of its results, which are all scalars."""
+        """Its parameters are the addresses of its arguments and then of its results, all scalars."""
         arguments = [self.program.copy(each) for each in self._get(operation.operands)]
         returned = Operation("", operation.text.rpartition("->")[2], [])
         results = [self.program.variable(each) for each in returned.types]
