@@ -1,8 +1,8 @@
-"""The shipped CPU cases without Ray or hangs, warm and then cold, with every verdict compared.
+"""Eighteen shipped cases, Ray and a hang among them, warm and then cold, with every verdict compared.
 
     python benchmarks/warm_cases.py [-k EXPRESSION] [--results=DIR] [SPEC ...]
 
-Each side is one whole pytest run, so the warm one includes loading its parents and any cold retry.
+Each side is one whole pytest run, so the warm one includes loading its fork servers and any cold retry.
 Run the cases once beforehand: whichever side went first would otherwise fill vLLM's compile caches.
 """
 
@@ -14,20 +14,18 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from pytest_vllm_repro import Hang
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import parse_spec
-from pytest_vllm_repro.catalogue.pytest_runs import catalogue, run_tests
+from pytest_vllm_repro.catalogue.pytest_runs import run_tests
+from pytest_vllm_repro.support.paths import shipped_cases_dir
 
-
-def cpu_cases():
-    shipped = catalogue()
-    hangs = {bug.id for bug in shipped.bugs.values() if any(isinstance(one, Hang) for one in bug.symptoms)}
-    return [
-        test.target
-        for test in shipped.tests
-        if test.needs.runs_on_cpu and test.case not in hangs and not test.test.startswith("test_ray_")
-    ]
+# Those of the first release, so that the figure does not move as the catalogue grows.
+CASES = """
+    blank_bad_word body_not_an_object disagg_buffer_oom disagg_prefill grammar_compile_failure
+    invalid_json_schema json_object_false kv_cache_exact_fit memory_growth min_tokens_finished_grammar
+    mtp_flashinfer mxfp4_lm_head ngram_cpu_startup ngram_cpu_synthetic_mode nvfp4_exclamation pp_eager_cpu
+    ray_pp stop_token_out_of_vocab
+""".split()
 
 
 def timed(name, targets, options, *more):
@@ -42,14 +40,16 @@ def timed(name, targets, options, *more):
 def main(options):
     for spec in options.specs:
         ensure_build(parse_spec(spec), print)
-    targets = cpu_cases()
+    targets = [str(shipped_cases_dir() / f"test_{name}.py") for name in CASES]
     warm_seconds, warm = timed("warm", targets, options, "--vllm-warm")
     cold_seconds, cold = timed("cold", targets, options)
     differing = [key for key in cold if warm[key]["verdict"] != cold[key]["verdict"]]
     for key, record in cold.items():
         sides = "  ".join(f"{each['seconds']:5.1f} s {each['verdict']:10}" for each in (record, warm[key]))
         print(sides, *key)
-    print(f"{cold_seconds / warm_seconds:.2f} times faster (target: 3); {len(differing)} verdicts differ")
+    print(
+        f"warm took {warm_seconds / cold_seconds:.0%} of cold (target: 20%); {len(differing)} verdicts differ"
+    )
     return bool(differing)
 
 

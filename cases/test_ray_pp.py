@@ -60,6 +60,8 @@ def test_mp_executor_across_nodes(vllm_serve, vllm_build):
 def test_four_nodes_out_of_order(vllm_serve, vllm_cluster):
     engine = vllm_serve(
         models.llama(num_hidden_layers=32),
+        max_num_batched_tokens=512,  # The warm-up runs a whole batch through every layer.
+        max_num_seqs=4,
         pipeline_parallel_size=4,
         cluster=vllm_cluster(nodes=4),
         env={"VLLM_RAY_BUNDLE_INDICES": "1,0,2,3"},
@@ -71,6 +73,6 @@ def test_four_nodes_out_of_order(vllm_serve, vllm_cluster):
 @pytest.mark.gpu(count=4, cpu=True)
 def test_four_nodes_as_reported(vllm_serve, vllm_cluster):
     """No order is forced, so it takes chance: repeat it with --vllm-trials."""
-    model = models.llama(num_hidden_layers=32)
-    engine = vllm_serve(model, pipeline_parallel_size=4, cluster=vllm_cluster(nodes=4))
+    model, batch = models.llama(num_hidden_layers=32), {"max_num_batched_tokens": 512, "max_num_seqs": 4}
+    engine = vllm_serve(model, pipeline_parallel_size=4, cluster=vllm_cluster(nodes=4), **batch)
     assert engine.complete("Hello", max_tokens=4).status_code == 200

@@ -3,6 +3,7 @@
 `main` reads its orders from standard input: `folder` (its own, for the socket and temporary files),
 `owner` (a pid and start time), `env`, and the modules to import, `required` and `optional`. It first splits
 off a guard, which ends it with its owner or when `retire` appears in the folder, and removes the folder.
+Modules `for_workers` come first, and a copy that has only those answers for Ray's workers on its own socket.
 
 A request is a supervisor's plan, with the lease's descriptors. The reply is `{"supervisor": pid}`,
 `{"differs": [variable, ...]}` if another fork server is needed, or `{"unfit": reason}` if none would do.
@@ -29,7 +30,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SOCKET, LOG, RETIRE = "socket", "log", "retire"
+SOCKET, WORKERS_SOCKET, LOG, RETIRE = "socket", "workers", "log", "retire"
 _TICK_SECONDS = 0.05
 
 
@@ -40,14 +41,35 @@ def main() -> None:
         _guard(parent, orders)
         return
     os.setsid()
-    listener = socket.socket(socket.AF_UNIX)
-    path = os.path.join(orders["folder"], SOCKET)
+    folder, env, early = orders["folder"], orders["env"], None
+    for_workers = _listen(folder, WORKERS_SOCKET) if orders["for_workers"] else None
+    listener = _listen(folder, SOCKET)
+    process.prepare_for_titles()
+    if for_workers:
+        early = preload(env, [], orders["for_workers"])
+        _split_off(for_workers, early, folder, without=listener)
+    _serve(listener, preload(env, orders["required"], orders["optional"], early), folder)
+
+
+def _listen(folder: str, name: str) -> socket.socket:
+    listener, path = socket.socket(socket.AF_UNIX), os.path.join(folder, name)
     listener.bind(f"{path}.new")
     listener.listen()
     os.rename(f"{path}.new", path)  # Whoever sees it can connect.
-    process.prepare_for_titles()
-    loaded = preload(orders["env"], orders["required"], orders["optional"])
-    _serve(listener, loaded, orders["folder"])
+    return listener
+
+
+def _split_off(listener: socket.socket, loaded: Preloaded, folder: str, without: socket.socket) -> None:
+    """Ray reads a worker's job from the environment as it loads, so workers need a copy without Ray."""
+
+    def serve() -> None:
+        without.close()
+        if "ray" in sys.modules:
+            loaded.unfit = "importing vLLM's worker imports Ray, which a Ray worker must do for itself"
+        _serve(listener, loaded, folder)
+
+    process.fork(serve)
+    listener.close()
 
 
 def _guard(parent: int, orders: dict[str, Any]) -> None:

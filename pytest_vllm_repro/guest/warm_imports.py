@@ -14,7 +14,7 @@ from .journal import TOKEN_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Iterator, Mapping, Sequence
     from typing import Any
 
 # The simulator looks it up at its first use of a card, which a fork server never makes.
@@ -37,16 +37,16 @@ class Preloaded:
         self._before = before
         self._for_workers = dict(os.environ)
         self._after = {name: value for name, value in os.environ.items() if ahead.get(name) != value}
-        self._read = read  # the variables that Python code looked up during the imports
-        self._unfit = unfit
+        self.read = read  # the variables that Python code looked up during the imports
+        self.unfit = unfit
 
     def refusal(self, env: Mapping[str, str]) -> dict[str, Any] | None:
         """Native code reads variables unseen, so only vLLM's and a cluster's may differ, if unread."""
         changed = differences(self._before, env)
         may_differ = {name for name in changed if name.startswith("VLLM_") or name in _PER_CLUSTER}
-        if differs := [name for name in changed if name in self._read or name not in may_differ]:
+        if differs := [name for name in changed if name in self.read or name not in may_differ]:
             return {"differs": differs}
-        return {"unfit": self._unfit} if self._unfit else None
+        return {"unfit": self.unfit} if self.unfit else None
 
     def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
         """`env`, as the imports would have left it."""
@@ -64,8 +64,12 @@ class Preloaded:
         had = {
             name: value.replace(self._before["TMPDIR"], env.get("TMPDIR", "")) for name, value in had.items()
         }
+        return [name for name in differences(had, env) if name in self.read or name.startswith(_READ_AT_LOAD)]
+
+    def too_late_for_outsider(self, env: Mapping[str, str]) -> list[str]:
+        """The same for a Ray worker, which may have each variable as it was before the imports, or after."""
         return [
-            name for name in differences(had, env) if name in self._read or name.startswith(_READ_AT_LOAD)
+            name for name in self.too_late_for(env, worker=False) if env.get(name) != self._before.get(name)
         ]
 
 
@@ -73,22 +77,31 @@ def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     return sorted(name for name in {*one, *other} - _PER_TREE if one.get(name) != other.get(name))
 
 
-def preload(env: dict[str, str], required: Sequence[str], optional: Sequence[str]) -> Preloaded:
+def preload(
+    env: dict[str, str], required: Sequence[str], optional: Sequence[str], earlier: Preloaded | None = None
+) -> Preloaded:
     ahead = {name: value for name, value in _workers_settings().items() if name not in env}
     os.environ.update(ahead)
-    read: set[str] = set()
+    read = set(earlier.read if earlier else ())
     plain = type(os.environ)
 
+    listed: dict[int, str] = {}
+
     class Watched(plain):  # type: ignore[misc, valid-type]
+        def __iter__(self) -> Iterator[str]:
+            return (listed.setdefault(id(name), name) for name in super().__iter__())
+
         def __getitem__(self, name: str) -> Any:
-            read.add(name)
+            # Many libraries copy or scan all variables, which is not asking for one by name.
+            if id(name) not in listed:
+                read.add(name)
             return super().__getitem__(name)
 
     os.environ.__class__ = Watched
     # Collections take a fifth of the imports' time, and in a child they would copy every shared page.
     gc.disable()
     try:
-        unfit = _import_all(required, optional) or _unsafe_to_fork()
+        unfit = (earlier and earlier.unfit) or _import_all(required, optional) or _unsafe_to_fork()
     finally:
         os.environ.__class__ = plain
     gc.freeze()

@@ -78,7 +78,12 @@ def _answer(listener: socket.socket, connection: socket.socket, loaded: Preloade
     env |= {name: os.environ[name] for name in _AS_IN_THE_ENGINE if name in os.environ}
     script, *arguments = request["arguments"]
     code = f"__import__('sys').argv[0] = {script!r}; {process.module_runner(WORKER_MODULE)}"
-    request |= {"env": env, "code": code, "arguments": arguments, "numbers": [0, 1, 2]}
+    request |= {
+        "env": loaded.environment_for(env),
+        "code": code,
+        "arguments": arguments,
+        "numbers": [0, 1, 2],
+    }
 
     def worker() -> None:
         listener.close()
@@ -86,7 +91,7 @@ def _answer(listener: socket.socket, connection: socket.socket, loaded: Preloade
         become_child(request, streams, loaded, held=[connection.fileno()])
 
     try:
-        unheeded = [name for name in loaded.too_late_for(env, worker=False) if name != _SET_AFTER_IMPORT]
+        unheeded = [name for name in loaded.too_late_for_outsider(env) if name != _SET_AFTER_IMPORT]
         if not unheeded:
             # As an orphan it falls to the supervisor, which then learns how it ends.
             os.waitpid(process.fork(lambda: process.fork(worker)), 0)

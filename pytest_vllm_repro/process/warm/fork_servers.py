@@ -19,10 +19,11 @@ from typing import Any
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.guest import procfs
-from pytest_vllm_repro.guest.fork_server import LOG, RETIRE, SOCKET
+from pytest_vllm_repro.guest.fork_server import LOG, RETIRE, SOCKET, WORKERS_SOCKET
 from pytest_vllm_repro.guest.journal import TOKEN_VARIABLE
 from pytest_vllm_repro.guest.warm_imports import SIMULATOR_STATE
 from pytest_vllm_repro.guest.warm_process import TOKEN_ROOM, receive, send
+from pytest_vllm_repro.guest.warm_ray import WORKER_MODULE
 from pytest_vllm_repro.guest.warm_spawn import COLD_CHILD
 from pytest_vllm_repro.process.tree import ProcessTree
 from pytest_vllm_repro.process.warm.modules import modules_for
@@ -157,8 +158,8 @@ class ForkServers:
             "folder": str(server),
             "owner": self.pool.owner,
             "env": env,
-            "required": [module],
-            "optional": modules_for(build.platform, env),
+            "required": [] if module == WORKER_MODULE else [module],
+            **modules_for(build.platform, env),
         }
         with (server / LOG).open("ab") as log:
             guard = subprocess.Popen(
@@ -179,9 +180,12 @@ class ForkServers:
 
     def _ask(self, server: Path, plan: dict[str, Any], descriptors: Sequence[int]) -> int | None:
         """None if the engine's environment needs another fork server."""
+        is_for_workers = plan["argv"][2] == WORKER_MODULE
+        if is_for_workers and not (server / WORKERS_SOCKET).exists():
+            return None
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(self._timeout)
-            connection.connect(str(server / SOCKET))
+            connection.connect(str(server / (WORKERS_SOCKET if is_for_workers else SOCKET)))
             send(connection, {**plan, "cwd": plan["cwd"] or os.getcwd()}, descriptors)
             reply, _ = receive(connection)
         if "differs" in reply:

@@ -46,13 +46,13 @@ _ON_SIMULATED_CARDS = (
     "vllm.model_executor.layers.quantization.online.base",
     "vllm_repro_simulator.preload",
 )
-_ON_RAY = (
-    "ray.dag",
-    "vllm.v1.executor.ray_executor",
-    "vllm.v1.executor.ray_executor_v2",
-)
+_IN_WORKERS = ("vllm.config", "vllm.v1.executor.multiproc_executor")
+_IN_RAY_DRIVERS = ("ray.dag", "vllm.v1.executor.ray_executor", "vllm.v1.executor.ray_executor_v2")
 
 
-def modules_for(platform: str, env: Mapping[str, str]) -> tuple[str, ...]:
+def modules_for(platform: str, env: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """As a fork server's orders name them."""
     own = _ON_SIMULATED_CARDS if "SIMULATED_CARD" in env else _ON_CPU if platform == "cpu" else ()
-    return _EVERYWHERE + own + (_ON_RAY if "RAY_ADDRESS" in env else ())
+    if "RAY_ADDRESS" in env:
+        return {"for_workers": _IN_WORKERS + own, "optional": _EVERYWHERE + _IN_RAY_DRIVERS}
+    return {"for_workers": (), "optional": _EVERYWHERE + own}

@@ -36,6 +36,12 @@ def test_a_setting_read_at_import_gets_another_parent_and_a_later_one_does_not(a
     assert ask(WHO)[0][0] == plain[0]
 
 
+def test_copying_the_environment_at_import_is_not_reading_a_setting(ask):
+    scans = "dict(os.environ), list(os.environ.items())"
+    [one], [other] = (ask(WHO, ON_IMPORT=scans, VLLM_LATER=value) for value in "ab")
+    assert (one[0], one[3], other[3]) == (other[0], "a", "b")
+
+
 def test_a_variable_that_native_code_might_read_gets_another_parent_and_the_oldest_goes(ask, launcher):
     parents = [ask(WHO, MALLOC_ARENA_MAX=str(count))[0][0] for count in range(1, 6)]
     assert len(set(parents)) == 5
