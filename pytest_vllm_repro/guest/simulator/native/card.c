@@ -95,6 +95,8 @@ int device_attribute(int attribute, int device, int *value) {
         IS(HANDLE_TYPE_FABRIC_SUPPORTED, 0);
         IS(GPU_DIRECT_RDMA_SUPPORTED, 0);
         IS(GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 0);
+        /* Every call ends before it returns, so no stream can wait for another card. */
+        IS(CAN_USE_64_BIT_STREAM_MEM_OPS, 0);
     }
     char name[64];
     snprintf(name, sizeof name, "for device attribute %d", attribute);
