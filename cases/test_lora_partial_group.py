@@ -13,7 +13,7 @@ BUG = Bug(
     title="A Qwen3.5 adapter without in_proj_z fails to load",
     url="https://github.com/vllm-project/vllm/issues/47640",
     symptom=HttpError(500, match="NoneType"),
-    affects=">=0.22,<0.29",
+    affects=">=0.21,<0.29",
 )
 MODEL = models.like(
     {

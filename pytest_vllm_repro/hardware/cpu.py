@@ -60,6 +60,12 @@ def thread_env(held: Sequence[str], count: int, neighbours: int, release: Versio
     }
 
 
+def for_workers(env: dict[str, str], workers: int) -> dict[str, str]:
+    """A test for CPU builds only leases one device, however many workers it starts. They share its cores."""
+    listed = env.get("VLLM_CPU_OMP_THREADS_BIND", "")
+    return env | {"VLLM_CPU_OMP_THREADS_BIND": "|".join([listed] * workers)} if listed[:1].isdigit() else env
+
+
 def _binding(held: Sequence[str], count: int, release: Version | None) -> str:
     """Left alone, every engine pins its threads to the same cores. So pinning is off where it can be."""
     if release is not None and release < Version("0.11.1"):

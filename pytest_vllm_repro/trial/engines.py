@@ -16,6 +16,7 @@ from pytest_vllm_repro.engine.script_watch import ScriptWatch
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
 from pytest_vllm_repro.engine.watch import Watch
+from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.process.environment import merge
@@ -23,6 +24,7 @@ from pytest_vllm_repro.process.launcher import Command, Launcher
 from pytest_vllm_repro.process.warm.fork_servers import cold_children
 from pytest_vllm_repro.scenario.given_files import named_paths
 from pytest_vllm_repro.scenario.launch import Deadlines, Launch
+from pytest_vllm_repro.scenario.sizes import device_count
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
@@ -115,7 +117,7 @@ class TrialEngines:
             # vLLM drops it across real nodes. Here it would see one host, and reach for GPUs of other nodes.
             defaults["disable_custom_all_reduce"] = True
         env = merge(
-            launcher.lease.env(devices),
+            cpu.for_workers(launcher.lease.env(devices), device_count(launch.flags)),
             program.env(launcher.build.platform),
             cluster.engine_env() if cluster else {},
             dict(launch.env),

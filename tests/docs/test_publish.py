@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from packaging.version import Version
 from typer.testing import CliRunner
 
 from docs.publish import __main__ as command
@@ -11,6 +12,7 @@ from docs.publish.store import add_results, read_store
 from pytest_vllm_repro import Bug, Hang
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue
 from pytest_vllm_repro.hardware.requirement import Requirement
+from pytest_vllm_repro.verdict.bug import in_releases
 from tests.matrix.made_up import H100, load, nightly, record, release, write_log, write_run
 
 SIMULATED = {"label": "H100 (sm_90, simulated)", "simulated": True}
@@ -47,6 +49,21 @@ def test_the_pages_are_what_the_records_and_the_cases_give(shipped_cases):
         path.name for path, text in make_pages(shipped_cases).items() if path.read_text("utf-8") != text
     ]
     assert differing == [], "run `make docs`"
+
+
+def test_no_stored_run_contradicts_a_cases_range(shipped_cases):
+    triggers = {test.test: test for test in shipped_cases.tests if test.role == "trigger"}
+    wrong, judged = [], 0
+    for each in (stored.record for stored in read_store(STORE)):
+        test = triggers.get(each["test"])
+        if test and test.digest == each["digest"] and each["verdict"] in ("reproduced", "clean"):
+            judged += 1
+            if (each["verdict"] == "reproduced") != in_releases(
+                Version(each["build"]["version"]), test.affects
+            ):
+                wrong.append((each["test"], each["build"]["spec"], each["verdict"]))
+    assert judged
+    assert wrong == []
 
 
 def test_the_records_name_no_folder_of_a_machine():
@@ -101,6 +118,21 @@ def test_a_gpu_only_bug_is_wanted_on_other_cards_at_the_ends_of_its_range(store)
     cells = coverage.wanted_cells(known(capability=">=12.0", count=2), coverage.read_releases(store))
     assert [cell.release for cell in cells if cell.host == "2xrtx-pro-6000"] == ["0.19.1", "0.20.2", "0.21.0"]
     assert {cell.card for cell in cells} == {"gb10", "rtx-pro-6000"}
+
+
+@pytest.mark.parametrize(
+    ("needs", "cards"),
+    [
+        ({"cpu": True}, {"h100"}),
+        ({"count": 0}, {"cpu"}),
+        ({"count": 2}, {"h100"}),
+        ({}, {"h100", *coverage.OTHER_CARDS}),
+    ],
+)
+def test_where_a_trigger_is_wanted(store, needs, cards):
+    assert {
+        cell.card for cell in coverage.wanted_cells(known(**needs), coverage.read_releases(store))
+    } == cards
 
 
 def test_filling_resumes_and_removes_only_its_own_builds(add, store, tmp_path, monkeypatch):

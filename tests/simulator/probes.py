@@ -196,6 +196,24 @@ def probe_stray_load_in_a_call():
 
 
 @triton.jit
+def add_next_row(rows, out, arrived):
+    program, programs, places = tl.program_id(0), tl.num_programs(0), tl.arange(0, 2)
+    own = places + program * 10
+    tl.store(rows + program * 2 + places, own)
+    tl.debug_barrier()
+    tl.atomic_add(arrived, 1)
+    while tl.atomic_add(arrived, 0) < programs:
+        pass
+    tl.store(out + program * 2 + places, own + tl.load(rows + (program + 1) % programs * 2 + places))
+
+
+def probe_grid_barrier():
+    rows, out, arrived = torch.zeros(3, 6, dtype=torch.int32, device="cuda")
+    add_next_row[(3,)](rows, out, arrived)
+    return out.tolist()
+
+
+@triton.jit
 def convert(source, narrow, wide, COUNT: tl.constexpr):
     places = tl.arange(0, COUNT)
     tl.store(narrow + places, tl.load(source + places).to(narrow.dtype.element_ty))

@@ -26,6 +26,7 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
     assert found == {
         "torch_values": [True] * 8,
         "seeds": [True, False],
+        "grid_barrier": [10, 12, 30, 32, 20, 22],
         "calls": [0.0, -210.0],
         "stray_load_in_a_call": "illegal memory access",
         "mixed_devices": "same device",

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from packaging.version import Version
 
+from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.leases import ports, recovery, waiting
 from pytest_vllm_repro.hardware.leases.tickets import read_tickets
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
@@ -182,11 +183,13 @@ def test_cpu_engines_share_ram_and_cores(small_cpu_host, take):
     large = take(4, platform="cpu", release=Version("0.10.2"))
     assert indices(large) == [0, 1, 2, 3]
     assert large.env()["VLLM_CPU_OMP_THREADS_BIND"].split("|")[3] == "all"
+    assert cpu.for_workers(large.env(), 2) == large.env()
 
 
 def test_engines_that_cannot_be_unpinned_get_cores_of_their_own(small_cpu_host, take):
     leases = [take(platform="cpu", release=Version("0.20.2")) for _ in range(2)]
     assert [lease.env()["VLLM_CPU_OMP_THREADS_BIND"] for lease in leases] == ["0,2,4,6,8", "1,3,5,7"]
+    assert cpu.for_workers(leases[1].env(), 2)["VLLM_CPU_OMP_THREADS_BIND"] == "1,3,5,7|1,3,5,7"
 
 
 def test_cpu_engines_wait_for_ram_that_others_use(small_cpu_host, take, monkeypatch):

@@ -60,6 +60,12 @@ class Operation:
         """The function that it defines or calls."""
         return str(re.findall(rf"@({_STRING}|[^(]+)", self.text)[0])
 
+    def walk(self) -> Iterator[Operation]:
+        yield self
+        for region in self.regions:
+            for operation in region:
+                yield from operation.walk()
+
     def number(self, attribute: str) -> int:
         return int(re.findall(rf"\b{attribute} = (-?\d+)", self.text)[0])
 

@@ -23,7 +23,8 @@ class Value:
 
 
 class Program:
-    def __init__(self, earlier_checks: int) -> None:
+    def __init__(self, earlier_checks: int, *, tiles_on_stack: bool) -> None:
+        self._storage = "" if tiles_on_stack else "static "  # Tiles are too large for a thread's stack.
         self.declarations: list[str] = []
         self.address_checks = earlier_checks
         self._statements: list[str] = []
@@ -39,8 +40,7 @@ class Program:
         if of.size == 1:
             self.declarations.append(f"{held_type(of.element)} {name};")
             return Value(of, lambda index: name)
-        # Tiles are too large for a thread's stack.
-        self.declarations.append(f"static {held_type(of.element)} {name}[{of.size}];")
+        self.declarations.append(f"{self._storage}{held_type(of.element)} {name}[{of.size}];")
         return Value(of, lambda index: f"{name}[{index}]")
 
     def computed(self, of: Type, element: str, before: str = "") -> Value:

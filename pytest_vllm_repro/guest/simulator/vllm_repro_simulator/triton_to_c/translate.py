@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from . import elements, tiles
+from . import elements, grids, tiles
 from .parse import NAME, Operation, Type, functions
 from .program import Program, Value, loop
 
@@ -18,17 +18,7 @@ _SOURCE = """\
 #include "host_kernel.h"
 static Range known[{checks} + 1];
 {functions}
-int run_grid(void **parameters, const uint32_t grid[3], Reachable *reachable) {{
-    uint32_t id[3];
-    int error = 0;
-    memset(known, 0, sizeof known);
-    for (id[2] = 0; id[2] < grid[2]; id[2]++)
-        for (id[1] = 0; id[1] < grid[1]; id[1]++)
-            for (id[0] = 0; id[0] < grid[0]; id[0]++)
-                if ((error = f0(parameters, id, grid, reachable))) return error;
-    return 0;
-}}
-"""
+{run_grid}"""
 
 
 def translate(ir: str) -> str:
@@ -36,12 +26,32 @@ def translate(ir: str) -> str:
     found = functions(ir)
     names = {function.symbol: f"f{place}" for place, function in enumerate(found)}
     parts, checks = [f"{_HEAD.format(name)};" for name in names.values()], 0
+    takes_turns = any(map(_waits, found))
+    parts += ["static void give_way(void);"] * takes_turns
     for function in found:
-        program = Program(checks)
+        may_give_way = takes_turns and (_waits(function) or _holds(function, "tt.call"))
+        program = Program(checks, tiles_on_stack=may_give_way)
         _Translator(program, names).function(function)
         parts.append(f"{_HEAD.format(names[function.symbol])} {{\n{program.body()}\n}}")
         checks = program.address_checks
-    return _SOURCE.format(functions="\n".join(parts), checks=checks)
+    return _SOURCE.format(
+        functions="\n".join(parts),
+        checks=checks,
+        run_grid=grids.TAKING_TURNS if takes_turns else grids.ONE_BY_ONE,
+    )
+
+
+def _holds(operation: Operation, prefix: str) -> bool:
+    return any(each.name.startswith(prefix) for each in operation.walk())
+
+
+def _spins(loop: Operation) -> bool:
+    """A loop whose condition is an atomic goes on until another program has done something."""
+    return loop.name == "scf.while" and any(_holds(each, "tt.atomic") for each in loop.regions[0])
+
+
+def _waits(function: Operation) -> bool:
+    return any(map(_spins, function.walk()))
 
 
 def _passed(place: int, of: Type) -> str:
@@ -162,6 +172,8 @@ class _Translator:
             goes_on, *passed = self._region(operation.regions[0])
             passed = [self.program.copy(each) for each in passed]
             self.program.emit(f"if (!{goes_on.scalar}) break;")
+            if _spins(operation):
+                self.program.emit("give_way();")
             self.program.assign(carried, self._region(operation.regions[1], passed))
         return passed
 
