@@ -13,7 +13,7 @@ BUG = Bug(
     title="CUTLASS refuses a block-wise FP8 layer that is 576 wide on sm_120",
     url="https://github.com/vllm-project/vllm/issues/47990",
     symptom=Crash("RuntimeError", match="cutlass_gemm_caller.*Invalid status", frame="apply_block_scaled_mm"),
-    affects=">=0.20,<0.31",
+    affects=">=0.20,<0.36",
 )
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 DEEPSEEK = models.llama(

@@ -13,7 +13,7 @@ BUG = Bug(
     title="A weight-only checkpoint cannot have an fp8_e5m2 KV cache",
     url="https://github.com/vllm-project/vllm/pull/45040",
     symptom=Crash("ValueError", match="fp8_e5m2 kv-cache is not supported with fp8 checkpoints"),
-    affects=">=0.20,<0.24",
+    affects=">=0.17,<0.24",
 )
 WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128, "symmetric": True}
 INT4 = {

@@ -13,7 +13,7 @@ BUG = Bug(
     title="An image larger than the processor cache stops the start",
     url="https://github.com/vllm-project/vllm/issues/52835",
     symptom=Crash("ValueError", match="value too large"),
-    affects=">=0.20,<0.29",
+    affects=">=0.17,<0.29",
 )
 ASK = [{"role": "user", "content": [models.image_part(), {"type": "text", "text": "Hello"}]}]
 

@@ -13,7 +13,7 @@ BUG = Bug(
     title="Blackwell is given CUTLASS's INT8 kernel, which it cannot run",
     url="https://github.com/vllm-project/vllm/issues/54311",
     symptom=Crash("RuntimeError", match=r"Int8 not supported on SM1\d\d"),
-    affects=">=0.20",
+    affects=">=0.17",
 )
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 SCHEME = {

@@ -19,7 +19,7 @@ BUG = Bug(
         match=r"Invalid thread config: .* MKN = \[\d+, 672, \d+\] and num_bits = 8",
         frame="fused_marlin_moe",
     ),
-    affects=">=0.20,<0.25",
+    affects=">=0.17,<0.25",
 )
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": ["model.layers.0.mlp.gate"]}
 

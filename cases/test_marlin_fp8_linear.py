@@ -20,7 +20,7 @@ BUG = Bug(
         match=r"Invalid thread config: .* MKN = \[\d+, 5472, \d+\]",
         frame="apply_fp8_marlin_linear",
     ),
-    affects=">=0.20,<0.24",
+    affects=">=0.17,<0.24",
 )
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 

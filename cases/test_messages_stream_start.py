@@ -13,7 +13,7 @@ BUG = Bug(
     title="A /v1/messages stream starts without the message's type and role",
     url="https://github.com/vllm-project/vllm/issues/45367",
     symptom=WrongAnswer(match="the message lacks its type and role"),
-    affects=">=0.20,<0.24",
+    affects=">=0.17,<0.24",
 )
 REQUEST = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 

@@ -12,7 +12,7 @@ BUG = Bug(
     title="ModelOpt's mixed precision is refused on Ampere",
     url="https://github.com/vllm-project/vllm/pull/45306",
     symptom=Crash(match=r"modelopt_mixed is not supported for the current GPU\. Minimum capability: 89"),
-    affects=">=0.20,<0.24",
+    affects=">=0.17,<0.24",
 )
 NVFP4 = {"quant_algo": "NVFP4", "group_size": 16}
 

@@ -34,11 +34,8 @@ def translate(ir: str) -> str:
         _Translator(program, names).function(function)
         parts.append(f"{_HEAD.format(names[function.symbol])} {{\n{program.body()}\n}}")
         checks = program.address_checks
-    return _SOURCE.format(
-        functions="\n".join(parts),
-        checks=checks,
-        run_grid=grids.TAKING_TURNS if takes_turns else grids.ONE_BY_ONE,
-    )
+    run_grid = grids.TAKING_TURNS if takes_turns else grids.ONE_BY_ONE
+    return _SOURCE.format(functions="\n".join(parts), checks=checks, run_grid=run_grid)
 
 
 def _holds(operation: Operation, prefix: str) -> bool:
