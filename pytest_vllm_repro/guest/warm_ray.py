@@ -32,6 +32,13 @@ _DEPUTY = "import sys; sys.path.append(sys.argv[1]); from guest.warm_ray import 
 _AS_IN_THE_ENGINE = ("HOME", "XDG_CACHE_HOME", "TRITON_HOME", "PYTHONSAFEPATH")
 # vLLM itself sets this in a worker that has already imported vLLM.
 _SET_AFTER_IMPORT = "CUDA_VISIBLE_DEVICES"
+# Workers are known by their titles. Ray's own setproctitle is loaded too late to find the command line.
+_TITLES = """\
+import contextlib, sys
+with contextlib.suppress(ImportError):
+    import ray._raylet, setproctitle
+    ray._raylet.setproctitle = setproctitle.setproctitle
+"""
 
 
 def _socket_path() -> str:
@@ -77,7 +84,7 @@ def _answer(listener: socket.socket, connection: socket.socket, loaded: Preloade
     env = {name: value for name, value in request["env"].items() if name not in _AS_IN_THE_ENGINE}
     env |= {name: os.environ[name] for name in _AS_IN_THE_ENGINE if name in os.environ}
     script, *arguments = request["arguments"]
-    code = f"__import__('sys').argv[0] = {script!r}; {process.module_runner(WORKER_MODULE)}"
+    code = f"{_TITLES}\nsys.argv[0] = {script!r}\n{process.module_runner(WORKER_MODULE)}"
     request |= {
         "env": loaded.environment_for(env),
         "code": code,

@@ -1,7 +1,10 @@
 """What the cases themselves say: their explanations, their symptoms and their claims."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+
+from packaging.specifiers import SpecifierSet
 
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
 from pytest_vllm_repro.hardware.requirement import Requirement
@@ -36,10 +39,17 @@ def describe_cases(pool: ResultPool, known: Catalogue) -> dict[Test, Requirement
 
 
 def is_for_other_hardware(tests: Iterable[Test], needs: Mapping[Test, Requirement], hardware: str) -> bool:
-    """Tells only CPU builds from GPUs."""
     wanted = [needs.get(test) for test in tests if test.role in ("trigger", "plain")]
-    return bool(wanted) and all(
-        each and (not each.runs_on_cpu if hardware == "cpu" else each.count == 0) for each in wanted
+    return bool(wanted) and all(each and _rules_out(each, hardware) for each in wanted)
+
+
+def _rules_out(needs: Requirement, hardware: str) -> bool:
+    """By what a label tells: CPU or GPU, and an NVIDIA card's capability."""
+    if hardware == "cpu":
+        return not needs.runs_on_cpu
+    card = re.search(r"\(sm_(\d+)(\d)\b", hardware)
+    return needs.count == 0 or bool(
+        card and f"{card[1]}.{card[2]}" not in SpecifierSet(needs.capability or "")
     )
 
 

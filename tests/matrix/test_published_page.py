@@ -85,6 +85,12 @@ def allowed(old, new):
     return {"fixes", "untested"} if old in BAD else {None}
 
 
+def test_a_card_is_not_warned_of_bugs_that_need_another_card(published):
+    cases = {table.hardware.split()[0]: {row.id for row in table.cells} for table in published.tables}
+    assert [card for card in ("H100", "A100", "GB10") if "cutlass-fp8-on-ampere" in cases[card]] == ["A100"]
+    assert "cutlass-fp8-on-ampere" in cases["A30"], "it has not run there, but could"
+
+
 def test_a_chosen_move_lists_what_it_brings(page):
     for field, value in (("hardware", "cpu"), ("run", "0.24.0"), ("target", "0.32.0")):
         page.select_option(f"#{field}", value)
