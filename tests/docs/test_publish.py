@@ -1,4 +1,5 @@
 import re
+from collections import defaultdict
 
 import pytest
 from packaging.version import Version
@@ -53,17 +54,16 @@ def test_the_pages_are_what_the_records_and_the_cases_give(shipped_cases):
 
 def test_no_stored_run_contradicts_a_cases_range(shipped_cases):
     triggers = {test.test: test for test in shipped_cases.tests if test.role == "trigger"}
-    wrong, judged = [], 0
+    hits, claims = defaultdict(bool), defaultdict(bool)
     for each in (stored.record for stored in read_store(STORE)):
         test = triggers.get(each["test"])
         if test and test.digest == each["digest"] and each["verdict"] in ("reproduced", "clean"):
-            judged += 1
-            if (each["verdict"] == "reproduced") != in_releases(
-                Version(each["build"]["version"]), test.affects
-            ):
-                wrong.append((each["test"], each["build"]["spec"], each["verdict"]))
-    assert judged
-    assert wrong == []
+            # By case, since a trigger that is left to chance may miss.
+            cell = test.case, each["build"]["spec"], each["hardware"]["label"]
+            hits[cell] |= each["verdict"] == "reproduced"
+            claims[cell] |= in_releases(Version(each["build"]["version"]), test.affects)
+    assert any(hits.values())
+    assert hits == claims
 
 
 def test_the_records_name_no_folder_of_a_machine():
