@@ -6,10 +6,12 @@ RESULTS ?=
 FILL ?=
 BIN := .venv/bin
 READY := .venv/ready
+# Every package of the development environment is pinned here. `make lock` renews it.
+LOCK := requirements-dev.lock
 # The tests start pytest hundreds of times, and each would compile it afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-ray test test-fast test-real test-gpu test-cluster test-images lint lint-workflows docs docs-matrix docs-catalogue docs-counts docs-fill
+.PHONY: lock demo demo-ray test test-fast test-real test-gpu test-cluster test-images lint lint-workflows docs docs-matrix docs-catalogue docs-counts docs-fill
 
 demo: $(READY)
 	$(BIN)/pytest -m gpu cases/test_mxfp4_lm_head.py::test_half_vocabulary \
@@ -57,9 +59,14 @@ docs-counts: $(READY)
 docs-fill: $(READY)
 	$(BIN)/python -m docs.publish fill $(FILL)
 
-$(READY): pyproject.toml
+# `make lock UPGRADE=--upgrade` moves every pin to the newest release.
+lock: $(READY)
+	echo hatchling editables | xargs -n 1 | $(BIN)/uv pip compile --quiet pyproject.toml - --extra dev $(UPGRADE) \
+		--universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" --output-file $(LOCK)
+
+$(READY): pyproject.toml $(LOCK)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	test -x $(BIN)/uv || $(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
+	test -x $(BIN)/uv || $(BIN)/pip install --quiet --constraint $(LOCK) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint $(LOCK) --build-constraint $(LOCK) --editable '.[dev]'
 	touch $@

@@ -134,7 +134,7 @@ class CacheEntry:
                 yield True
 
     def _lock_path(self, purpose: str) -> Path:
-        folder = self.folder.parent.parent / "locks"
+        folder = cache_dir() / "locks"
         folder.mkdir(parents=True, exist_ok=True)
         return folder / f"{self.folder.name}.{purpose}"
 
@@ -150,7 +150,7 @@ def entries(shelf: str = "builds") -> list[CacheEntry]:
 
 def downloads() -> CacheEntry:
     """uv's cache, which installs hold so that it is not swept under them."""
-    return CacheEntry(cache_dir() / "uv" / "archive-v0")
+    return CacheEntry(cache_dir() / "uv")
 
 
 def free_bytes() -> int:

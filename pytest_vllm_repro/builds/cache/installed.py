@@ -11,13 +11,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from uv import find_uv_bin
+
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, downloads, entries
 from pytest_vllm_repro.builds.spec import Kind, Spec, without_credentials
+from pytest_vllm_repro.support.commands import capture
 from pytest_vllm_repro.support.paths import cache_dir
 from pytest_vllm_repro.support.times import iso
 
 State = Literal["ready", "does not import", "incomplete", "installing"]
+
+_SITES = ("builds/*/venv/lib/*/site-packages", "extras/*/site")
+_METADATA = "*.dist-info/METADATA"
+_PRUNE_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -161,18 +168,22 @@ def remove(entry: CacheEntry) -> bool:
 
 
 def sweep_downloads() -> None:
-    """Drops the unpacked wheels that no environment links to. A uv cache of the user's own is left alone."""
+    """Drop the unpacked wheels that no environment links to. A uv cache of the user's own is left alone."""
+    folder = downloads().folder
     with downloads().unused() as unused:
-        if not unused:
+        if not unused or not folder.is_dir():
             return
-        for unpacked in downloads().folder.glob("*"):
-            links = [file.stat().st_nlink for file in unpacked.glob("*.dist-info/METADATA")]
-            if max(links, default=1) == 1:
-                # Renamed first: uv would install what an interruption left of it.
-                shutil.rmtree(unpacked.rename(unpacked.with_suffix(".removed")), ignore_errors=True)
         if not entries():
-            # What is left is index pages, and the clones and wheels of builds from source.
-            shutil.rmtree(downloads().folder.parent, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            return
+        linked = {file.stat().st_ino for site in _SITES for file in cache_dir().glob(f"{site}/{_METADATA}")}
+        # No uv command drops one version of a package, so an unpacked wheel is known by its contents.
+        unpacked = {file.parents[1]: file.stat().st_ino for file in folder.glob(f"*/*/{_METADATA}")}
+        for wheel in (wheel for wheel, inode in unpacked.items() if inode not in linked):
+            # It is renamed first, or uv would install what an interruption left of it.
+            shutil.rmtree(wheel.rename(wheel.with_suffix(".removed")), ignore_errors=True)
+        # uv may keep further links to those files, and only it knows where.
+        capture([find_uv_bin(), "cache", "prune", "--no-config", "--cache-dir", folder], _PRUNE_SECONDS)
 
 
 def _modified(path: Path) -> float:
