@@ -17,6 +17,7 @@ from pytest_vllm_repro.builds.upstream.nightly import has_wheel
 from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.text import count
+from pytest_vllm_repro.trial.settings import warm_by_default
 
 RunTrial = Callable[[Spec, bool], Record]
 """Runs the test once on a build, warm or cold."""
@@ -181,11 +182,12 @@ class BisectRun:
             return False
         if self.limits.warm is not None:
             return self.limits.warm
-        if build.spec.simulated:
-            return True
         # The platform of an interpreter or an image is known only from a record.
-        seen = {record["build"].get("platform") for each in self.history.by_label.values() for record in each}
-        return build.spec.platform == "cpu" if build.spec.platform else seen - {None} == {"cpu"}
+        seen = {
+            record["build"].get("platform") for tried in self.history.by_label.values() for record in tried
+        }
+        platform = build.spec.platform or ("cpu" if seen - {None} == {"cpu"} else None)
+        return warm_by_default(platform, simulated=build.spec.simulated)
 
     def _unconfirmed(self, boundary: Boundary) -> int | None:
         """The side of the boundary that has not yet shown its verdict from a cold start."""

@@ -128,10 +128,10 @@ class Prober:
 
     def record(self, fault: Fault | None, bug: Bug | None) -> Record:
         assert self.trial
-        earlier = self.trial.judgement
+        earlier = self.trial._judgement
         if fault or self.engine:
-            self.trial.judgement = judge(fault, bug, ()) if fault else Judgement(Verdict.CLEAN)
-        record, self.trial.judgement = make_record([self.trial], datetime.now(UTC)), earlier
+            self.trial._judgement = judge(fault, bug, ()) if fault else Judgement(Verdict.CLEAN)
+        record, self.trial._judgement = make_record([self.trial], datetime.now(UTC)), earlier
         return record
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from pytest_vllm_repro.plugin import fixtures
 from pytest_vllm_repro.support.errors import Unavailable
-from pytest_vllm_repro.trial.trial import UNJUDGED, StartCutShort
-from pytest_vllm_repro.verdict.judge import Judgement, Verdict
+from pytest_vllm_repro.trial.trial import UNJUDGED, StartCutShort, Trial
 
 INTERRUPTS = (KeyboardInterrupt, pytest.exit.Exception)
 
@@ -24,9 +23,10 @@ def as_ending(error: BaseException) -> BaseException:
     return error
 
 
-def never_judged(last: pytest.TestReport) -> Judgement:
-    """Another plugin ended the test, or interrupted the judging."""
+def end_unjudged(trial: Trial, last: pytest.TestReport) -> None:
+    """Give a verdict to a trial that another plugin has ended, or whose judging it has interrupted."""
     if last.skipped and isinstance(last.longrepr, tuple):
-        return Judgement(Verdict.SKIPPED, last.longrepr[2].removeprefix("Skipped: "))
-    last_line = last.longreprtext.strip().rpartition("\n")[2]
-    return Judgement(Verdict.BLOCKED, f"{UNJUDGED.reason}: {last_line}")
+        trial.conclude(Unavailable(last.longrepr[2].removeprefix("Skipped: ")))
+    else:
+        last_line = last.longreprtext.strip().rpartition("\n")[2]
+        trial.void(f"{UNJUDGED.reason}: {last_line}")

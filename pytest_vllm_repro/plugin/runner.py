@@ -2,31 +2,30 @@
 
 from collections.abc import Generator, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
 import pytest
 
-from pytest_vllm_repro.plugin.endings import INTERRUPTS, as_ending, never_judged
+from pytest_vllm_repro.plugin.endings import INTERRUPTS, as_ending, end_unjudged
 from pytest_vllm_repro.plugin.fixtures import TRIAL
 from pytest_vllm_repro.plugin.markers import PLAN
 from pytest_vllm_repro.plugin.progress import progress_printer
 from pytest_vllm_repro.plugin.report.outcomes import apply_verdict, mark_expected, without_secrets
 from pytest_vllm_repro.plugin.workers import leave_crash_record, take_crash_record
 from pytest_vllm_repro.support.errors import ReproError
-from pytest_vllm_repro.trial.recording import deciding, keep_evidence, make_record
+from pytest_vllm_repro.trial.recording import keep_evidence, result_of
 from pytest_vllm_repro.trial.resources import SessionResources
+from pytest_vllm_repro.trial.result import Result
+from pytest_vllm_repro.trial.runner import repeat
 from pytest_vllm_repro.trial.settings import Settings
-from pytest_vllm_repro.trial.trial import UNJUDGED, Trial, run_trials
+from pytest_vllm_repro.trial.trial import UNJUDGED, Trial
 from pytest_vllm_repro.verdict.bug import Bug
 from pytest_vllm_repro.verdict.expectation import Outcome
 from pytest_vllm_repro.verdict.faults import EngineFault
-from pytest_vllm_repro.verdict.judge import Judgement, Verdict
+from pytest_vllm_repro.verdict.judge import Verdict
 
 _Phase = Literal["setup", "call", "teardown"]
-_WORKER_DIED = Judgement(Verdict.BLOCKED, "the xdist worker died while it ran this test")
-_INTERRUPTED = Judgement(Verdict.BLOCKED, "the run was interrupted")
 
 
 class Runner:
@@ -42,11 +41,11 @@ class Runner:
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
     def pytest_around_test(self, item: pytest.Item) -> Generator[None, object, object]:
         # The trial's number stays 0 while another plugin runs the phases.
-        self._started, self._number, self._warm = datetime.now(UTC), 0, False
+        self._number, self._warm = 0, False
         if PLAN in item.stash and self._is_worker:
             died = self._resources.new_trial(item.stash[PLAN])
-            died.judgement = _WORKER_DIED
-            record = make_record([died], self._started) | {"expected": None}
+            died.void("the xdist worker died while it ran this test")
+            record = result_of(died).record | {"expected": None}
             leave_crash_record(self._settings, item.nodeid, record)
         try:
             return (yield)
@@ -65,7 +64,7 @@ class Runner:
         if self._sets_up_only or self._is_left_to_reruns(item):
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for report in self._report(item, run_trials(self._settings, partial(self._run, item, nextitem))):
+        for report in self._report(item, repeat(self._settings, partial(self._run, item, nextitem))):
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
@@ -83,7 +82,7 @@ class Runner:
             )
         return not repeats
 
-    def _run(self, item: pytest.Function, nextitem: pytest.Item | None, number: int, warm: bool) -> Trial:
+    def _run(self, item: pytest.Function, nextitem: pytest.Item | None, number: int, warm: bool) -> Result:
         if warm != self._settings.warm:
             self._resources.clear()  # A cold retry shares nothing.
         self._number, self._warm = number, warm
@@ -96,7 +95,7 @@ class Runner:
         _run_phase(item, "teardown", nextitem=None if is_stopping else following)
         # pytest has no public way to make a test forget its fixtures, so that it can run again.
         item._initrequest()
-        return trial
+        return result_of(trial)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -139,7 +138,7 @@ class Runner:
         if trial is None or self._sets_up_only:
             return (yield)
         if trial.judgement is UNJUDGED:
-            trial.judgement = never_judged(self._reports[trial][-1])
+            end_unjudged(trial, self._reports[trial][-1])
         error = None
         try:
             yield
@@ -162,7 +161,7 @@ class Runner:
         trial = item.stash[TRIAL]
         try:
             if trial.opened and trial.opened.servers and not (trial.evidence or self._sets_up_only):
-                trial.judgement = _INTERRUPTED
+                trial.void("the run was interrupted")
                 keep_evidence(trial, self._number or 1)
                 if trial.evidence:
                     self._resources.progress(
@@ -202,17 +201,18 @@ class Runner:
             trial = next(reversed(self._reports))
             self._reports[trial].append(without_secrets(report))
             if report.when == "teardown" and not self._number:
-                self._report(item, [trial])
+                self._report(item, result_of(trial))
         return report
 
-    def _report(self, item: pytest.Item, trials: list[Trial]) -> list[pytest.TestReport]:
-        trial = deciding(trials)
+    def _report(self, item: pytest.Item, result: Result) -> list[pytest.TestReport]:
+        [deciding] = (reports for trial, reports in self._reports.items() if trial.id == result.trial_id)
         # Subtests have reported for themselves, between the set-up and the call.
-        setup, *calls, teardown = self._reports[trial]
-        # A fixture's teardown error must show, whichever trial it came from.
-        teardowns = (self._reports[each][-1] for each in trials)
-        reports = [setup, *calls[-1:], next((each for each in teardowns if each.failed), teardown)]
-        apply_verdict(item, reports, make_record(trials, self._started), trial)
+        setup, *calls, teardown = deciding
+        # A fixture's teardown error must show, whichever of the trials that count it came from.
+        counted = [trial for trial in self._reports if self._number and not trial.needs_cold_retry]
+        teardowns = (self._reports[trial][-1] for trial in counted)
+        reports = [setup, *calls[-1:], next((report for report in teardowns if report.failed), teardown)]
+        apply_verdict(item, reports, result)
         return reports
 
     def pytest_sessionfinish(self) -> None:

@@ -26,8 +26,8 @@ from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.trial.evidence.folder import ENGINE_LOG
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.trial.resources import SessionResources
-from pytest_vllm_repro.trial.run import run
-from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.trial.scenario_body import run_scenario
+from pytest_vllm_repro.trial.settings import Settings, warm_by_default
 from pytest_vllm_repro.verdict.bug import Bug
 
 Ending = Literal["minimal", "out of time", "interrupted"]
@@ -86,7 +86,7 @@ class ReductionSession:
         if build["spec"] != self._spec.label:  # An ini file or a pytest option has named it.
             self._spec = parse_spec(build["spec"], simulated=is_simulated(hardware))
         self._simulated = hardware_label(hardware) if is_simulated(hardware) else None
-        warm = allow_warm and (build.get("platform") == "cpu" or is_simulated(hardware))
+        warm = allow_warm and warm_by_default(build.get("platform"), simulated=is_simulated(hardware))
         self._settings = replace(self._settings, warm=warm)
         with closing(SessionResources(self._settings, say)) as self._resources:
             # The last run needs its share of the budget.
@@ -179,9 +179,9 @@ class ReductionSession:
             return self._written(scenario).run(spec, self._settings.warm, self._settings.trials)
         devices = self._resources.devices(Target(spec, self._chosen.simulated), bool(scenario.nodes))
         settings = replace(self._settings, run_id=f"run-{self._runs}")
-        return run(
+        return run_scenario(
             scenario, self._resources.build(spec), devices, settings, self._bug, self._chosen.test.needs
-        )
+        ).record
 
     def _written(self, scenario: Scenario) -> ChosenTest:
         """As a case in a folder that has none of the project's settings."""

@@ -1,9 +1,9 @@
-"""A trial's evidence folder, and the record of a test's trials."""
+"""A trial's evidence folder, its record and its result."""
 
 import hashlib
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import cast
 
 from pytest_vllm_repro.hardware.inventory import hardware_record
@@ -15,10 +15,11 @@ from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.support.times import iso
 from pytest_vllm_repro.trial.evidence.folder import ENGINE_LOG, command_line, write_evidence
 from pytest_vllm_repro.trial.pools.ray import RemoteEngines
+from pytest_vllm_repro.trial.result import Result, combine
 from pytest_vllm_repro.trial.trial import WARM_ATTEMPT, Trial
 from pytest_vllm_repro.verdict.bug import bug_record
 from pytest_vllm_repro.verdict.expectation import expectation
-from pytest_vllm_repro.verdict.judge import PRECEDENCE, Judgement, Verdict
+from pytest_vllm_repro.verdict.judge import Verdict
 
 _LONGEST_TEXT = 4000
 _MOST_FRAMES = 40
@@ -38,25 +39,40 @@ def keep_evidence(trial: Trial, number: int) -> None:
         write_evidence(trial.settings.run_folder / name, trial)
         trial.evidence = name
     except OSError as error:
-        reason = (
+        trial.void(
             f"the test was {verdict}, but its evidence cannot be written: {error}. "
             "Free some space, or choose another folder with --vllm-results=DIR."
         )
-        trial.judgement = Judgement(Verdict.BLOCKED, reason)
 
 
-def deciding(trials: Sequence[Trial]) -> Trial:
-    """The one that speaks for them all."""
-    return min(trials, key=lambda trial: PRECEDENCE.index(trial.judgement.verdict))
+def result_of(trial: Trial) -> Result:
+    """Return the trial's result as it stands. Ask once its engines are released, which can add notes."""
+    exchanges = trial.opened.exchanges() if trial.opened else []
+    return Result(
+        trial.judgement,
+        trial.outcome,
+        _record(trial),
+        trial.settings.run_folder / trial.evidence if trial.evidence else None,
+        trial.id,
+        notes=(),
+        ends_trials=trial.ends_trials,
+        needs_cold_retry=trial.needs_cold_retry,
+        requests=tuple(
+            hash((sent.method, sent.path, bytes(sent.body or b""))) for sent in exchanges if not sent.probe
+        ),
+    ).with_notes(*trial.notes, *trial.retry_notes)
 
 
 def make_record(trials: Sequence[Trial], started: datetime) -> Record:
-    trial = deciding(trials)
+    return combine([result_of(trial) for trial in trials], started).record
+
+
+def _record(trial: Trial) -> Record:
     role, judgement, engines = trial.plan.role, trial.judgement, trial.opened
     fault, expected = judgement.fault, expectation(role.affects, trial.installed, trial.settings.expect)
     servers = engines.servers if engines else []
     blamed = next(
-        (each for each in servers if fault and each.running.log == fault.log), next(iter(servers), None)
+        (server for server in servers if fault and server.running.log == fault.log), next(iter(servers), None)
     )
     platform = trial.installed.platform if trial.installed else trial.plan.spec.platform
     hardware = hardware_record(
@@ -70,15 +86,15 @@ def make_record(trials: Sequence[Trial], started: datetime) -> Record:
         "role": role.name,
         "digest": trial.plan.digest,
         "verdict": judgement.verdict.value,
-        "hits": sum(each.judgement.verdict is Verdict.REPRODUCED for each in trials),
-        "trials": sum(each.judgement.is_fair for each in trials),
+        "hits": int(judgement.verdict is Verdict.REPRODUCED),
+        "trials": int(judgement.is_fair),
         "reason": judgement.reason and shorten(judgement.reason, _LONGEST_TEXT),
         "masked_by": judgement.masked_by.id if judgement.masked_by else None,
         "cause": _cause_record(fault.cause) if fault and fault.cause else None,
         "build": _build_record(trial),
         "hardware": cast(HardwareRecord, hardware),
-        "started": iso(started),
-        "seconds": round((datetime.now(started.tzinfo) - started).total_seconds(), 2),
+        "started": iso(trial.started),
+        "seconds": round((datetime.now(UTC) - trial.started).total_seconds(), 2),
         "evidence": trial.evidence,
         "run": trial.settings.run_id,
         "folder": trial.plan.folder,
@@ -91,7 +107,7 @@ def make_record(trials: Sequence[Trial], started: datetime) -> Record:
         "command": command_line(blamed, engines.launcher.folder) if blamed and engines else None,
         "log": f"{blamed.running.command.name}/{ENGINE_LOG}" if blamed else None,
         "start": engines.started if engines else None,
-        "notes": _notes(trials, trial),
+        "notes": _notes(trial),
     }
     if trial.plan.target.simulated:
         record["unrun_kernels"] = list(trial.simulator_report.unrun)
@@ -118,7 +134,7 @@ def _build_record(trial: Trial) -> BuildRecord:
     return {"id": None, "spec": spec.label, "version": version, "release": spec.release is not None}
 
 
-def _notes(trials: Sequence[Trial], trial: Trial) -> list[str]:
+def _notes(trial: Trial) -> list[str]:
     notes = list(trial.installed.notes) if trial.installed else []
     if trial.opened:
         notes += [*trial.opened.notes, *trial.opened.launcher.lease.notes]
@@ -126,8 +142,4 @@ def _notes(trials: Sequence[Trial], trial: Trial) -> list[str]:
             notes.append(f"not passed on from the caller's environment: {', '.join(ignored)}")
     if modules := trial.simulator_report.stand_ins:
         notes.append(f"computed by the simulator, so their launches were not checked: {', '.join(modules)}")
-    for number, each in enumerate(trials, 1):
-        notes += each.notes
-        if each is not trial and each.judgement.verdict in (Verdict.BLOCKED, Verdict.FAILED):
-            notes.append(shorten(f"trial {number}: {each.judgement.verdict}: {each.judgement.reason}", 300))
     return list(dict.fromkeys(notes))

@@ -1,9 +1,12 @@
 """One run of one test on one build: what it was given, and how it is judged."""
 
 import errno
+import itertools
 import time
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from functools import cached_property
+from typing import Self
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import Spec
@@ -33,6 +36,9 @@ _STILL_WAITING = Judgement(Verdict.BLOCKED, "the test was ended while its last r
 _OWN_FAILURES = (FaultKind.BODY, FaultKind.HTTP)
 # Mistakes in the test itself, however its engine was started.
 _MISTAKES = (BadInput, NameError, ImportError)
+_NOT_RETRIED = "not retried cold, since a new engine would lack the requests of the tests before this one"
+
+_ids = itertools.count()
 
 
 class StartCutShort(Blocked):
@@ -40,6 +46,8 @@ class StartCutShort(Blocked):
 
 
 class Trial:
+    """A trial under way. Only its own methods judge it, and `recording.result_of` gives its result."""
+
     def __init__(
         self,
         plan: Plan,
@@ -53,12 +61,13 @@ class Trial:
         """`take_kept` offers what an earlier trial has left running."""
         self.plan, self.devices, self.settings = plan, devices, settings
         self._install, self._warm, self._take_kept = install, warm, take_kept
+        self.id, self.started = next(_ids), datetime.now(UTC)
         self._began = time.monotonic()
         self.installed: Build | None = None
         self.opened: TrialEngines | None = None
         self.shared: Server | None = None
         """The engine of the `vllm` marker, once it serves."""
-        self.judgement = UNJUDGED
+        self._judgement = UNJUDGED
         self.simulator_report = Report()
         self.evidence: str | None = None
         """Its folder, relative to the run's."""
@@ -66,7 +75,26 @@ class Trial:
         self.ending: BaseException | None = None
         """What ended the body."""
         self._judged_at = self._began
-        self._failed_while_pending = self._is_build_damaged = False
+        self._failed_while_pending = self._is_build_damaged = self._borrows_engines = False
+
+    @classmethod
+    def on(cls, engines: TrialEngines, plan: Plan, devices: DevicePool, settings: Settings) -> Self:
+        """Return a trial on engines that belong to the caller, and that outlast it."""
+        trial = cls(plan, devices, settings, lambda spec: engines.launcher.build)
+        trial.opened, trial._borrows_engines = engines, True
+        return trial
+
+    @property
+    def judgement(self) -> Judgement:
+        return self._judgement
+
+    def void(self, reason: str) -> None:
+        """Block the trial, because something outside it has cut it short or lost its evidence."""
+        self._judgement = Judgement(Verdict.BLOCKED, reason)
+
+    def close(self) -> None:
+        if self.opened and not self._borrows_engines:
+            self.opened.close()
 
     def begin(self) -> None:
         """Skips before installing where it can, and again once the build is known."""
@@ -123,7 +151,7 @@ class Trial:
         if engines is None or earlier.verdict is Verdict.BLOCKED:
             return
         if earlier.fault is None:
-            self.judgement = _STILL_WAITING
+            self._judgement = _STILL_WAITING
             if isinstance(error, EngineFault):
                 late = observed_fault(engines, error, self._began)
             else:
@@ -141,8 +169,8 @@ class Trial:
 
     def _has_new_requests(self, engines: TrialEngines) -> bool:
         return engines.has_pending_requests or any(
-            not each.probe and (each.ended is None or each.ended > self._judged_at)
-            for each in engines.exchanges()
+            not exchange.probe and (exchange.ended is None or exchange.ended > self._judged_at)
+            for exchange in engines.exchanges()
         )
 
     def _fault_behind(self, ending: BaseException | None) -> Fault | None:
@@ -164,9 +192,9 @@ class Trial:
     def _settle(self, fault: Fault | None, known_bugs: Iterable[Bug]) -> Judgement:
         if fault and self.opened:
             fault = with_near_flags(fault, self.opened, self.plan.packages)
-        self.judgement = judge(fault, self.plan.role.bug, known_bugs) if fault else self._without_fault()
+        self._judgement = judge(fault, self.plan.role.bug, known_bugs) if fault else self._without_fault()
         if self.installed and (damage := damage_behind(self.judgement, self.installed)):
-            self.judgement = Judgement(Verdict.BLOCKED, f"{self.judgement.reason}\n{damage}", fault)
+            self._judgement = Judgement(Verdict.BLOCKED, f"{self.judgement.reason}\n{damage}", fault)
             self._is_build_damaged = True
         if self.opened:
             self.opened.note_cold_children()
@@ -174,7 +202,7 @@ class Trial:
             self.simulator_report = self.opened.launcher.simulation.report.read()
             symptoms = self.plan.role.bug.symptoms if self.plan.role.bug else ()
             needs_values = self.plan.needs_values or any(symptom.needs_values for symptom in symptoms)
-            self.judgement = on_simulated_cards(
+            self._judgement = on_simulated_cards(
                 self.judgement,
                 self.simulator_report,
                 needs_values=needs_values or judged_answers_since(self._began),
@@ -203,12 +231,26 @@ class Trial:
 
     @cached_property
     def ends_trials(self) -> bool:
-        """Without an engine there is no chance in it. Cached, since pytest is told before the teardown."""
+        """Whether to run no further trial: a skip repeats, as does a test that starts no engine.
+
+        It is cached, since pytest is told before the teardown.
+        """
         return self.judgement.verdict is Verdict.SKIPPED or not (self.opened and self.opened.servers)
 
     @property
     def needs_cold_retry(self) -> bool:
-        """Whether the warm start itself may be to blame."""
+        """Whether the warm start may be to blame, and a new engine could be shown all that this one saw."""
+        return self._may_blame_warm_start() and not self._has_inherited_requests()
+
+    @property
+    def retry_notes(self) -> list[str]:
+        return [_NOT_RETRIED] if self._may_blame_warm_start() and self._has_inherited_requests() else []
+
+    def _has_inherited_requests(self) -> bool:
+        exchanges = self.opened.exchanges() if self.opened else []
+        return any(exchange.sent < self._began and not exchange.probe for exchange in exchanges)
+
+    def _may_blame_warm_start(self) -> bool:
         verdict, fault = self.judgement.verdict, self.judgement.fault
         if (
             verdict not in (Verdict.FAILED, Verdict.BLOCKED)

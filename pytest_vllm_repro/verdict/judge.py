@@ -25,6 +25,11 @@ class Verdict(StrEnum):
 PRECEDENCE: Sequence[str] = tuple(Verdict)
 
 
+def precedence(verdict: str) -> int:
+    """Return the key by which verdicts sort. Of several trials, the one with the lowest key decides."""
+    return PRECEDENCE.index(verdict)
+
+
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict

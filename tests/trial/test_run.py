@@ -17,7 +17,7 @@ from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import Request, Scenario, read_scenario
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
 from pytest_vllm_repro.trial.pools.host import HostPool
-from pytest_vllm_repro.trial.run import run
+from pytest_vllm_repro.trial.scenario_body import run_scenario
 from pytest_vllm_repro.trial.settings import Settings
 from pytest_vllm_repro.trial.trial import Trial
 
@@ -29,8 +29,8 @@ REFUSAL = Bug(id="refusal", title="It refuses", url="", symptom=HttpError(400))
 def replay(standin, own_host, tmp_path):
     def on(scenario, bug=None, version="0.19.0+cpu"):
         build, settings = ensure_build(parse_spec(str(standin(version))), print), Settings(tmp_path)
-        record = run(scenario, build, HostPool(print, None, None), settings, bug)
-        return record, settings.run_folder / record["evidence"]
+        result = run_scenario(scenario, build, HostPool(print, None, None), settings, bug)
+        return result.record, result.evidence
 
     return on
 

@@ -8,7 +8,7 @@ from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import inert, one_line, printable
 from pytest_vllm_repro.trial.plan import target_label
-from pytest_vllm_repro.trial.trial import Trial
+from pytest_vllm_repro.trial.result import Result
 from pytest_vllm_repro.verdict.expectation import Outcome
 
 _FRAMES_SHOWN = 6
@@ -31,13 +31,13 @@ def without_secrets(report: pytest.TestReport) -> pytest.TestReport:
     return report
 
 
-def apply_verdict(item: pytest.Item, reports: list[pytest.TestReport], record: Record, trial: Trial) -> None:
+def apply_verdict(item: pytest.Item, reports: list[pytest.TestReport], result: Result) -> None:
     """The last report before the teardown's gets the verdict, and carries the record as `vllm_record`."""
-    verdict, teardown = reports[-2:]
+    (verdict, teardown), record = reports[-2:], result.record
     is_own = record.get("fault") in ("body", "http") and not verdict.passed
     if not _is_own_xfail(verdict, record):
         vars(verdict).pop("wasxfail", None)
-        _apply(item, verdict, record, trial, verdict.longreprtext if is_own else "")
+        _apply(item, verdict, result, verdict.longreprtext if is_own else "")
     vars(verdict).update(vllm_record=record)
     properties = [
         ("verdict", record["verdict"]),
@@ -48,7 +48,7 @@ def apply_verdict(item: pytest.Item, reports: list[pytest.TestReport], record: R
     ]
     for report in (verdict, teardown):
         report.user_properties = [*report.user_properties, *properties]
-    verdict.when = "setup" if trial.outcome in (Outcome.ERROR, Outcome.SKIP) else "call"
+    verdict.when = "setup" if result.outcome in (Outcome.ERROR, Outcome.SKIP) else "call"
 
 
 def _is_own_xfail(report: pytest.TestReport, record: Record) -> bool:
@@ -60,27 +60,26 @@ def _is_own_xfail(report: pytest.TestReport, record: Record) -> bool:
     return marked and record["role"] == "plain" and record["verdict"] in ("failed", "clean")
 
 
-def _apply(item: pytest.Item, report: pytest.TestReport, record: Record, trial: Trial, own: str) -> None:
-    outcome, folder = trial.outcome, trial.settings.run_folder
+def _apply(item: pytest.Item, report: pytest.TestReport, result: Result, own: str) -> None:
+    outcome, record = result.outcome, result.record
     if outcome is Outcome.PASS:
         report.outcome, report.longrepr = "passed", None
     elif outcome is Outcome.SKIP:
         line = (item.location[1] or 0) + 1
         report.outcome, report.longrepr = "skipped", (str(item.path), line, f"Skipped: {record['reason']}")
     else:
-        report.outcome, report.longrepr = "failed", explain(record, folder, own)
+        report.outcome, report.longrepr = "failed", explain(record, result.evidence, own)
         if outcome is Outcome.XFAIL and not item.config.getoption("runxfail", False):
             report.outcome, report.wasxfail = "skipped", one_line(_headline(record), 300)
 
 
-def explain(record: Record, run_folder: Path, own_failure: str = "") -> str:
+def explain(record: Record, evidence: Path | None, own_failure: str = "") -> str:
     lines = [_headline(record)]
     if record["cause"] and record["verdict"] != "blocked":
         lines += [f"    {frame}" for frame in record["cause"].get("frames", [])[-_FRAMES_SHOWN:]]
     if own_failure:
         lines += ["", own_failure, ""]
-    if record["evidence"]:
-        evidence = run_folder / record["evidence"]
+    if evidence:
         if log := record.get("log"):
             lines.append(f"log:      {evidence / log}")
         lines.append(f"evidence: {evidence}")

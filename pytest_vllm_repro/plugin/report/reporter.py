@@ -74,7 +74,7 @@ class Reporter:
             record["seconds"] = round(
                 (datetime.now(UTC) - datetime.fromisoformat(record["started"])).total_seconds(), 2
             )
-            report.when, report.longrepr = "setup", explain(record, self._settings.run_folder)
+            report.when, report.longrepr = "setup", explain(record, None)
             vars(report).update(vllm_record=record)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -1,8 +1,7 @@
-"""Runs a scenario as pytest would run a test, and gives the same record and evidence."""
+"""Runs a stored scenario as the body of a test."""
 
 import os
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import httpx
 
@@ -14,30 +13,29 @@ from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.replay import player
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.scenario.given_files import with_texts
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import Scenario, write_files
 from pytest_vllm_repro.scenario.sizes import device_count
 from pytest_vllm_repro.support.redact import REDACTED
-from pytest_vllm_repro.support.signals import uninterrupted
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
 from pytest_vllm_repro.trial.pools.pool import DevicePool
-from pytest_vllm_repro.trial.recording import keep_evidence, make_record
+from pytest_vllm_repro.trial.result import Result
+from pytest_vllm_repro.trial.runner import run
 from pytest_vllm_repro.trial.settings import Settings
-from pytest_vllm_repro.trial.trial import Trial, run_trials
+from pytest_vllm_repro.trial.trial import Trial
 from pytest_vllm_repro.verdict.bug import Bug
 
 
-def run(
+def run_scenario(
     scenario: Scenario,
     build: Build,
     devices: DevicePool,
     settings: Settings,
     bug: Bug | None = None,
     needs: Requirement | None = None,
-) -> Record:
+) -> Result:
     """The evidence goes under `settings.run_folder`. Of `needs`, the scenario decides the count."""
     count = max(device_count(launch.flags) for launch in scenario.engines.values())
     needs = needs or Requirement(cpu=True)
@@ -47,25 +45,11 @@ def run(
     )
     if deadlines := scenario.deadlines:
         settings = replace(settings, start_timeout=deadlines.start, hang_timeout=deadlines.hang)
-
-    def attempt(number: int, warm: bool) -> Trial:
-        trial, error = Trial(plan, devices, settings, lambda spec: build, warm=warm), None
-        try:
-            try:
-                trial.begin()
-                _replay(scenario, trial.engines, bug.refusals if bug else [])
-            except Exception as raised:
-                error = raised
-            trial.conclude(error)
-            keep_evidence(trial, number)
-            return trial
-        finally:
-            if trial.opened:
-                with uninterrupted():
-                    trial.opened.close()
-
-    started = datetime.now(UTC)
-    return make_record(run_trials(settings, attempt), started)
+    return run(
+        settings,
+        lambda warm: Trial(plan, devices, settings, lambda spec: build, warm=warm),
+        lambda trial: _replay(scenario, trial.engines, bug.refusals if bug else []),
+    )
 
 
 def _replay(scenario: Scenario, trial_engines: TrialEngines, refusals: list[int]) -> None:
