@@ -56,6 +56,9 @@ def toolkit_env(build: Build, cache: Path) -> dict[str, str]:
     toolkit = None if build.image else find_toolkit(build)
     if toolkit is None:
         return env
+    if "flashinfer-python" in build.packages and "flashinfer-cubin" not in build.packages:
+        # vLLM would ask NVIDIA's host for them, and choose other kernels in silence if it got no answer.
+        env["VLLM_HAS_FLASHINFER_CUBIN"] = "1"
     home = toolkit.home
     if toolkit.is_builds_own:
         home = _arranged(build, toolkit, cache / "cuda")

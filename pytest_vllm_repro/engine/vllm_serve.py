@@ -53,22 +53,27 @@ class VllmServe:
         if not isinstance(model, GeneratedModel):
             return ["serve", model, *self.launch.words(defaults)]
         model.write(model_folder)
-        small = {**model.flags, "served_model_name": model.name}
+        own = {**model.flags, "served_model_name": model.name}
+        own |= {} if model.is_full_size else self._small_sizes(devices)
+        return ["serve", str(model_folder), *self.launch.words({**own, **defaults})]
+
+    def _small_sizes(self, devices: Sequence[Device]) -> dict[str, object]:
+        flags: dict[str, object] = {}
         if sizes := [device.memory_gib for device in devices if device.vendor != "cpu" and device.memory_gib]:
-            small["gpu_memory_utilization"] = round(min(0.8, _GENERATED_GPU_GIB / min(sizes)), 2)
+            flags["gpu_memory_utilization"] = round(min(0.8, _GENERATED_GPU_GIB / min(sizes)), 2)
         sizes_batches = any(map(self.launch.sets, [*_SIMULATED_BATCH, "max_model_len", "config"]))
         if any(device.simulated for device in devices) and not sizes_batches:
-            small |= _SIMULATED_BATCH
-        return ["serve", str(model_folder), *self.launch.words({**small, **defaults})]
+            flags |= _SIMULATED_BATCH
+        return flags
 
     def env(self, platform: str) -> dict[str, str]:
         # With `-m`, a `vllm` folder in the working directory would otherwise stand in for the build's.
         env, launch = {"PYTHONSAFEPATH": "1"}, self.launch
-        generated = isinstance(launch.model, GeneratedModel)
+        is_small = isinstance(launch.model, GeneratedModel) and not launch.model.is_full_size
         if platform == "cpu" and not launch.sets("kv_cache_memory_bytes"):
-            env["VLLM_CPU_KVCACHE_SPACE"] = str(_GENERATED_CPU_GIB if generated else _REAL_CPU_GIB)
+            env["VLLM_CPU_KVCACHE_SPACE"] = str(_GENERATED_CPU_GIB if is_small else _REAL_CPU_GIB)
         is_eager = not launch.sets("enforce_eager") or launch.value("enforce_eager") == ""
-        if platform == "cpu" and generated and is_eager:
+        if platform == "cpu" and is_small and is_eager:
             # Even in eager mode a CPU build compiles its sampler, which needs g++ and half a minute.
             env["TORCHDYNAMO_DISABLE"] = "1"
         return env

@@ -13,6 +13,7 @@ from pytest_vllm_repro.hardware.device import GIB, Device
 
 SLOT_GIB = 4  # an engine with a generated model takes 3 to 4 GB
 _MOST_SLOTS = 16
+_SIMULATED_ENGINE_GIB, _SIMULATED_CARD_GIB = 2, 1.25
 
 
 def cores() -> list[int]:
@@ -32,9 +33,9 @@ def available_ram_gib() -> float:
     return psutil.virtual_memory().available / GIB
 
 
-def least_ram_gib(count: int) -> int:
-    """The least with which an engine of `count` workers can start."""
-    return max(3, 2 * count)
+def least_ram_gib(count: int, *, simulated: bool = False) -> float:
+    """Return the least RAM with which an engine of `count` workers can start."""
+    return _SIMULATED_ENGINE_GIB + _SIMULATED_CARD_GIB * count if simulated else max(3, 2 * count)
 
 
 def slots() -> list[str]:

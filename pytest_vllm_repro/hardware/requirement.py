@@ -65,7 +65,7 @@ class Requirement:
     def unmet(self, found: Inventory, platform: str | None) -> str | None:
         """The reason to skip, if any. With no platform yet: only if no build could run the test."""
         if self.runs_on_cpu and platform in ("cpu", None):
-            return self._too_little_ram("a CPU build") if platform else None
+            return self._too_little_ram(simulated=False) if platform else None
         if self.count == 0:
             return f"needs a CPU build; this one is for {platform}"
         needs = f"needs {self.describe()}; found {found.describe(memory=bool(self.memory_gib))}"
@@ -76,7 +76,7 @@ class Requirement:
         if suitable or not found.devices:
             suitable += len(found.lost)
         if suitable >= self.count:
-            return self._too_little_ram("simulated cards") if found.simulated else None
+            return self._too_little_ram(simulated=True) if found.simulated else None
         if len(self.candidates(found, None)) >= self.count:
             return f"{needs}, but this build is for {platform}"
         if self.count > 1 and any(device.mig for device in found.devices):
@@ -94,8 +94,9 @@ class Requirement:
             return False
         return vendors <= {device.vendor} and device.memory_gib >= (self.memory_gib or 0)
 
-    def _too_little_ram(self, where: str) -> str | None:
-        needed, total = cpu.least_ram_gib(self.count), cpu.total_ram_gib()
+    def _too_little_ram(self, *, simulated: bool) -> str | None:
+        needed, total = cpu.least_ram_gib(self.count, simulated=simulated), cpu.total_ram_gib()
         if total >= needed:
             return None
-        return f"needs {needed} GiB of RAM on {where}; found {total:.1f} GiB"
+        where = "simulated cards" if simulated else "a CPU build"
+        return f"needs {needed:g} GiB of RAM on {where}; found {total:.1f} GiB"

@@ -16,6 +16,7 @@ from pytest_vllm_repro.models.families import (
 from pytest_vllm_repro.models.generated import GeneratedModel
 from pytest_vllm_repro.models.media import audio_part, image_part, silence
 from pytest_vllm_repro.models.miniature import like
+from pytest_vllm_repro.models.whole import full_size
 
 __all__ = [
     "GeneratedAdapter",
@@ -23,6 +24,7 @@ __all__ = [
     "audio",
     "audio_part",
     "embedding",
+    "full_size",
     "gpt_oss",
     "image_part",
     "like",

@@ -9,14 +9,17 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from pytest_vllm_repro.models import scripted, tokenizer
+from pytest_vllm_repro.models.own_files import PROCESSOR_FILES, OwnFiles
 from pytest_vllm_repro.models.source import language_part
 from pytest_vllm_repro.models.weights import write_safetensors
 from pytest_vllm_repro.support.errors import BadInput
 
-PROCESSOR_FILE = "preprocessor_config.json"
+# A simulated card gives no values, and no RAM, to the weights of a model whose folder has this file.
+NO_VALUES_FILE = "no-values"
 _LONGEST_DEFAULT_CONTEXT = 512
 # An image or half a minute of sound can take more tokens than that.
 _LONGEST_MEDIA_CONTEXT = 2048
+_LEAST_REAL_VOCABULARY = 32000
 _WORD = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
 
 
@@ -34,8 +37,12 @@ class GeneratedModel:
         tokens: Sequence[tuple[str, bool]] = (),
         files: Mapping[str, Any] = {},
         says: str | Sequence[str] = "",
+        ids: Mapping[str, int] = {},
+        own_files: Mapping[str, Any] = {},
+        full_size: bool = False,
     ) -> None:
-        parts = {"tokens": tokens, "files": dict(files), "says": says}
+        parts: dict[str, Any] = {"tokens": tokens, "files": dict(files), "says": says}
+        parts |= {"ids": dict(ids), "own_files": dict(own_files), "full_size": full_size}
         try:
             object.__setattr__(self, "_json", json.dumps(dict(config), indent=2, sort_keys=True))
             given = {name: part for name, part in parts.items() if part}
@@ -44,12 +51,13 @@ class GeneratedModel:
             raise BadInput(f"a model's config must be plain JSON data: {error}") from None
         if not isinstance(self.config.get("model_type"), str):
             raise BadInput("a model's config needs a model_type, such as 'llama'")
-        for name in files:
+        for name in [*files, *self.own_files.names]:
             if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
                 raise BadInput(f"{name!r} would lie outside the model's folder; give a name inside it")
         needed = tokenizer.SMALLEST_VOCABULARY + len(tokens) + len(self._own_pieces())
-        size = language_part(self.config).get("vocab_size")
-        if not isinstance(size, int) or size < needed:
+        if not self.own_files.has_tokenizer and (
+            type(size := self._vocab_size()) is not int or size < needed
+        ):
             raise BadInput(
                 f"vocab_size={size!r}: the generated tokenizer needs a whole number of at least "
                 f"{needed}, for every byte and its special tokens"
@@ -67,8 +75,24 @@ class GeneratedModel:
         parts: dict[str, Any] = json.loads(self._parts or "{}")
         return parts
 
+    @property
+    def is_full_size(self) -> bool:
+        """Whether it came from `models.full_size`. On a simulated card its replies then have no values."""
+        return "full_size" in self.parts
+
+    @property
+    def own_files(self) -> OwnFiles:
+        return OwnFiles.from_json(self.parts.get("own_files", {}))
+
+    @property
+    def has_processor(self) -> bool:
+        return self.own_files.has_processor or not self.parts.get("files", {}).keys().isdisjoint(
+            PROCESSOR_FILES
+        )
+
     def with_tokens(self, *tokens: str, special: bool = False) -> "GeneratedModel":
         """Each is encoded as one token. Special ones are left out of replies, unless a request keeps them."""
+        self._require_generated_tokenizer()
         for token in tokens:
             if not isinstance(token, str) or len(token) < 2 or token in tokenizer.vocabulary(()):
                 raise BadInput(f"cannot add the token {token!r}: give text that is not yet a single token")
@@ -83,8 +107,9 @@ class GeneratedModel:
         return GeneratedModel(self.config, **self.parts | parts)
 
     def token_id(self, token: str) -> int:
+        self._require_generated_tokenizer()
         try:
-            return tokenizer.vocabulary(self._added())[token]
+            return tokenizer.vocabulary(self._added(), fixed=self.parts.get("ids", {}))[token]
         except KeyError:
             raise BadInput(f"this model has no token {token!r}; add it with with_tokens()") from None
 
@@ -96,7 +121,9 @@ class GeneratedModel:
     @property
     def flags(self) -> dict[str, object]:
         """Default `vllm serve` options; a test's own override them."""
-        takes_media = PROCESSOR_FILE in self.parts.get("files", {})
+        if self.is_full_size:
+            return {"load_format": "dummy"}
+        takes_media = self.has_processor
         longest = _LONGEST_MEDIA_CONTEXT if takes_media else _LONGEST_DEFAULT_CONTEXT
         config = language_part(self.config)
         positions = config.get("max_position_embeddings") or config.get("max_target_positions") or longest
@@ -110,9 +137,16 @@ class GeneratedModel:
         return flags
 
     def write(self, folder: Path) -> None:
-        size = language_part(self.config)["vocab_size"]
-        files = {"config.json": self._json + "\n", **tokenizer.files(size, self._added(), self._own_pieces())}
+        size, own = self._vocab_size(), self.own_files
+        files: dict[str, Any] = {"config.json": self._json + "\n"}
+        own.copy_to(folder)
+        if self.is_full_size:
+            files[NO_VALUES_FILE] = ""
+        if not own.has_tokenizer:
+            files |= tokenizer.files(size, self._added(), self._own_pieces(), self.parts.get("ids", {}))
         for name, content in self.parts.get("files", {}).items():
+            if isinstance(content, dict) and name.startswith("tokenizer") and name in own.names:
+                files[name] = json.loads((folder / name).read_bytes())
             merges = isinstance(content, dict) and isinstance(files.get(name), dict)
             files[name] = files[name] | content if merges else content
         for name, content in files.items():
@@ -120,6 +154,20 @@ class GeneratedModel:
             (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
         if "says" in self.parts:
             write_safetensors(folder / "model.safetensors", scripted.weights(*self._reply(), size))
+
+    def _vocab_size(self) -> Any:
+        # A real model's nested config leaves the size out where it is the family's default.
+        unstated = max(
+            [_LEAST_REAL_VOCABULARY, *(number + 1 for number in self.parts.get("ids", {}).values())]
+        )
+        return language_part(self.config).get("vocab_size", unstated if self.is_full_size else None)
+
+    def _require_generated_tokenizer(self) -> None:
+        if self.own_files.has_tokenizer:
+            raise BadInput(
+                f"this model has the tokenizer of {self.own_files.source}, which is neither read nor changed "
+                "here; for a generated one, give models.full_size the config as a dict"
+            )
 
     def _added(self) -> dict[str, bool]:
         return dict(self.parts.get("tokens", ()))

@@ -9,15 +9,14 @@ from pytest_vllm_repro.models import tokenizer
 from pytest_vllm_repro.models.depth import DEPTH, cut_layers, cut_tower, layers_needed
 from pytest_vllm_repro.models.generated import GeneratedModel
 from pytest_vllm_repro.models.processors import with_processor
+from pytest_vllm_repro.models.size import EXPERTS, HIDDEN
 from pytest_vllm_repro.models.source import Source, language_part, read_config
 from pytest_vllm_repro.support.errors import BadInput
 
 Config = dict[str, Any]
 
-_HIDDEN = ("hidden_size", "d_model", "n_embd")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups")
-_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_k")
 _INNER_WIDTH = re.compile(r"intermediate_size|ffn_hidden_size|ffn_dim$|^n_inner$|^d_ff$|_ff_dim$")
 _SAME_AS_HIDDEN = re.compile(r"hidden_size$|^(?:output|projection|block|conv|embedding)_(?:dim|size)")
@@ -44,7 +43,7 @@ def like(source: Source, **config: Any) -> GeneratedModel:
     if text is not whole:
         text |= _DEFAULTS.get(text.get("model_type", ""), {}) | text
     repeated = [name for name in whole.keys() & text.keys() if whole[name] == text[name]]
-    hidden = _required(text, _HIDDEN)
+    hidden = _required(text, HIDDEN)
     real_hidden = text[hidden]
     layers, deepest = layers_needed(text)
     cut_layers(text, next((config[name] for name in DEPTH if name in config), layers))
@@ -55,7 +54,7 @@ def like(source: Source, **config: Any) -> GeneratedModel:
     for part in _nested(whole):
         part.pop("auto_map", None)  # It names remote code.
         for name, value in part.items():
-            is_towers_own = name in _HIDDEN and part is not whole
+            is_towers_own = name in HIDDEN and part is not whole
             if value == real_hidden and _SAME_AS_HIDDEN.search(name) and not is_towers_own:
                 part[name] = text[hidden]
             elif name.startswith("vocab_size") and value:
@@ -135,7 +134,7 @@ def _shrink_experts(text: Config) -> None:
         2, math.ceil((chosen + 1) / groups), math.ceil(chosen / (text.get("topk_group") or groups))
     )
     step = math.lcm(groups, _RANKS)
-    for name in _EXPERTS:
+    for name in EXPERTS:
         if _field(text, (name,)):
             text[name] = min(text[name], math.ceil(per_group * groups / step) * step)
 
@@ -167,5 +166,5 @@ def _renumber_tokens(whole: Config, vocab_size: int) -> None:
 
 def _rough_weights(text: Config, hidden: int, layers: int) -> int:
     widths = [value for name, value in text.items() if _INNER_WIDTH.search(name) and type(value) is int]
-    experts = _number(text, _EXPERTS, 1)
+    experts = _number(text, EXPERTS, 1)
     return int(layers * hidden * (2 * hidden + 3 * experts * min(filter(None, widths), default=hidden)))

@@ -7,6 +7,8 @@ from typing import Any
 
 _SPECIAL = ("<|pad|>", "<|begin|>", "<|end|>")
 PAD_ID, BEGIN_ID, END_ID = range(256, 256 + len(_SPECIAL))
+# The config's field for each one's id. Where two share an id, the first has it.
+ROLES = {"eos_token_id": _SPECIAL[2], "bos_token_id": _SPECIAL[1], "pad_token_id": _SPECIAL[0]}
 SMALLEST_VOCABULARY = 256 + len(_SPECIAL)
 
 _CHAT_TEMPLATE = (
@@ -17,20 +19,25 @@ _CHAT_TEMPLATE = (
 _AGAIN = "\ue000"
 
 
-def vocabulary(added: Iterable[str], said: Iterable[str] = ()) -> dict[str, int]:
-    """All but the filler words: the bytes, the added tokens, then a token for each piece of `said`."""
-    ids = {text: id for id, text in enumerate([*map(_spell_byte, range(256)), *_SPECIAL, *added])}
+def vocabulary(
+    added: Iterable[str], said: Iterable[str] = (), fixed: Mapping[str, int] = {}
+) -> dict[str, int]:
+    """Return the ids of the bytes, the added tokens and each piece of `said`. Those in `fixed` are given."""
+    texts = [text for text in [*map(_spell_byte, range(256)), *_SPECIAL, *added] if text not in fixed]
+    ids = dict(zip(texts, _unused(fixed), strict=False)) | dict(fixed)
     for piece in said:
         spelled = "".join(map(_spell_byte, piece.encode()))
         ids[f"{spelled}{_AGAIN}{len(ids)}" if spelled in ids else spelled] = len(ids)
     return ids
 
 
-def files(vocab_size: int, added: Mapping[str, bool], said: Sequence[str]) -> dict[str, Any]:
-    """`added` says whether each token is special."""
-    ids = vocabulary(added, said)
+def files(
+    vocab_size: int, added: Mapping[str, bool], said: Sequence[str], fixed: Mapping[str, int]
+) -> dict[str, Any]:
+    """Return the tokenizer's files by name. `added` says whether each token is special."""
+    ids = vocabulary(added, said, fixed)
     words = (word for word in _filler_words() if word not in ids)
-    ids |= dict(zip(words, range(len(ids), vocab_size), strict=False))
+    ids |= dict(zip(words, itertools.takewhile(vocab_size.__gt__, _unused(ids)), strict=False))
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     drop_again = {"type": "Replace", "pattern": {"Regex": rf"{_AGAIN}\d+"}, "content": ""}
     exact = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
@@ -52,6 +59,10 @@ def files(vocab_size: int, added: Mapping[str, bool], said: Sequence[str]) -> di
         "chat_template": _CHAT_TEMPLATE,
     }
     return {"tokenizer.json": tokenizer, "tokenizer_config.json": settings}
+
+
+def _unused(ids: Mapping[str, int]) -> Iterator[int]:
+    return itertools.filterfalse(set(ids.values()).__contains__, itertools.count())
 
 
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]

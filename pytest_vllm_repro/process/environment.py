@@ -33,6 +33,13 @@ ALWAYS = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+ON_SIMULATED_CARDS = {
+    # A downloaded kernel could not run here, so nothing is fetched.
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    "FLASHINFER_CUBINS_REPOSITORY": "http://127.0.0.1:9/",
+    # vLLM's own limit on a start is made for a real card's speed.
+    "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
+}
 
 
 def ignored_variables(*, joins_ray: bool = False) -> list[str]:

@@ -4,19 +4,21 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 
-from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.build import Build, digest
 from pytest_vllm_repro.builds.installer.extras import ensure_extras
 from pytest_vllm_repro.builds.toolkit import toolkit_env
 from pytest_vllm_repro.hardware.leases.lease import Lease
+from pytest_vllm_repro.models.generated import NO_VALUES_FILE
 from pytest_vllm_repro.process.container.environment import container_environment
 from pytest_vllm_repro.process.container.tree import ContainerTree
-from pytest_vllm_repro.process.environment import ALWAYS, inherited_environment, merge
+from pytest_vllm_repro.process.environment import ALWAYS, ON_SIMULATED_CARDS, inherited_environment, merge
 from pytest_vllm_repro.process.simulation import Simulation
 from pytest_vllm_repro.process.tree import ProcessTree, scratch_dir
 from pytest_vllm_repro.process.warm.fork_servers import ForkServers, WarmTree
-from pytest_vllm_repro.support.paths import cache_dir
+from pytest_vllm_repro.support.paths import cache_dir, replace_file
 
 _FOR_IMAGES = ("TMPDIR", "PYTHONPATH")
 
@@ -87,11 +89,35 @@ class Launcher:
             return Running(command, contained, log, environment)
         fork_servers = self.fork_servers if may_fork else None
         supervise = partial(WarmTree, fork_servers, self.build) if fork_servers else ProcessTree
-        env = self.simulation.added_to(environment, command.env) if self.simulation else environment
+        if self.simulation:
+            argv = [self._at_lasting_path(word) for word in argv]
+        env = self.with_simulator(environment, command)
         tree = supervise(argv, env=env, log=log, lease=self.lease, scratch=command.scratch)
         if isinstance(tree, WarmTree) and tree.why_cold:
             self.notes.append(f"started cold: {tree.why_cold}")
         return Running(command, tree, log, environment)
+
+    def with_simulator(self, environment: dict[str, str], command: Command) -> dict[str, str]:
+        """Return the variables with which the command really runs."""
+        if self.simulation is None:
+            return environment
+        return self.simulation.added_to(ON_SIMULATED_CARDS | environment, command.env)
+
+    def _at_lasting_path(self, word: str) -> str:
+        """vLLM keys its compile cache by the model's path, so a full-size model is served from the cache."""
+        if not word.startswith(f"{self.folder}/") or not os.path.exists(f"{word}/{NO_VALUES_FILE}"):
+            return word
+        files = sorted(path for path in Path(word).rglob("*") if path.is_file())
+        contents = {str(path.relative_to(word)): path.read_bytes() for path in files}
+        lasting = (
+            cache_dir()
+            / "models"
+            / digest({name: sha256(data).hexdigest() for name, data in contents.items()})
+        )
+        for name, data in contents.items():
+            if not (lasting / name).exists():
+                replace_file(lasting / name, data)
+        return str(lasting)
 
     def environment(self, command: Command) -> dict[str, str]:
         host = {

@@ -1,5 +1,6 @@
 """Exclusive use of devices, across xdist workers, pytest runs and Unix users."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -118,7 +119,7 @@ def acquire(
     if reason := requirement.unmet(found, platform):
         raise Unavailable(reason)
     if on_cpu:
-        candidates, request = [], _cpu_request(requirement)
+        candidates, request = [], _cpu_request(requirement, simulated=simulated is not None)
     else:
         candidates = _addressable(requirement.candidates(found, platform), release)
         if len(candidates) < requirement.count:
@@ -174,12 +175,13 @@ def worker_count(platform: str | None = None) -> int:
     return gpus or min(len(cpu.slots()), len(cpu.cores()))
 
 
-def _cpu_request(requirement: Requirement) -> Request:
-    slots = cpu.slots()
-    count = min(max(requirement.count, 1), len(slots))
+def _cpu_request(requirement: Requirement, *, simulated: bool) -> Request:
+    slots, ram_gib = cpu.slots(), cpu.least_ram_gib(requirement.count, simulated=simulated)
+    wanted = math.ceil(ram_gib / cpu.SLOT_GIB) if simulated else requirement.count
+    count = min(max(wanted, 1), len(slots))
     titles = {key: f"slot {at}" for at, key in enumerate(slots)}
     what = f"{count} of {len(slots)} CPU slots"
-    return Request(what, count, titles, dict.fromkeys(slots, "cpu"), cpu.least_ram_gib(requirement.count))
+    return Request(what, count, titles, dict.fromkeys(slots, "cpu"), ram_gib)
 
 
 def _addressable(devices: list[Device], release: Version | None) -> list[Device]:

@@ -29,7 +29,7 @@ class Request:
     count: int
     titles: dict[str, str]  # lock name -> how messages name it, in order of preference
     kinds: dict[str, str]  # lock name -> the same text for identical devices
-    ram_gib: int = 0
+    ram_gib: float = 0
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Waiter:
     def _short_of_ram(self) -> str | None:
         needed = self._request.ram_gib
         if needed and (available := cpu.available_ram_gib()) < needed:
-            return f"short of RAM ({available:.1f} GiB available, {needed} needed)"
+            return f"short of RAM ({available:.1f} GiB available, {needed:g} needed)"
         return None
 
     def _give_up_if_hopeless(self, view: _View) -> None:
