@@ -72,7 +72,7 @@ def case_source(
         f"from pytest_vllm_repro import {', '.join(imports)}",
         *(["HERE = Path(__file__).parent"] if "HERE" in called else []),
         f"BUG = {_bug(bug)}",
-        f"@{_marker(replace(needs, count=needs.count and device_count(scenario.launch.flags)))}",
+        f"@{_marker(replace(needs, count=needs.count and device_count(scenario.launch.options)))}",
         *([f"@{_serve(scenario, 'pytest.mark.vllm')}"] if shared else []),
         "@pytest.mark.bug(BUG)",
         f"def test_{re.sub(r'[^a-z0-9]+', '_', bug.id.lower())}({fixtures}):",

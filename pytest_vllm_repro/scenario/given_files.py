@@ -1,16 +1,16 @@
 """The files that an engine was given: finding them, and pointing a scenario at their copies."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pytest_vllm_repro.guest.replay.player import EVIDENCE
 from pytest_vllm_repro.scenario.launch import Launch
+from pytest_vllm_repro.support.command_line import split_options, typed
 from pytest_vllm_repro.support.redact import READ_BY_ENGINES, may_name_secret
 
 _MOST_BYTES = 64 << 20
@@ -18,6 +18,15 @@ _MOST_FILES = 500
 # Any other folder is one that the engine writes to, or holds who knows what.
 _MARKS_OF_INPUT = ("config.json", "adapter_config.json", "params.json", "tokenizer_config.json")
 _EVERYTHING = r".*"
+# A model's folder can also hold checkpoints, training data and the trainer's settings with its tokens.
+_MODEL_FILES = (
+    r"(?:\d+_\w+/)?(?:(?:\w*config|tokenizer|vocab|added_tokens|special_tokens_map|params|modules|tekken"
+    r"|chat_template|[^/]*\.index)[\w.]*\.json|[^/]*\.(?:safetensors|gguf|jinja|py|tiktoken|model(?:\.v\w+)?)"
+    r"|(?:pytorch_model|adapter_model|new_embeddings|consolidated|model)[^/]*\.(?:bin|pth?)|(?:merges|vocab)\.txt)"
+    r"|additional_chat_templates/[^/]*"
+)
+# Of a folder of media, only the files that requests name are copied.
+_MEDIA_FOLDER, _MEDIA_FILE = "media folder", "media file"
 # On a search path, tests and data are not the engine's.
 _MODULES = r"(?:.*/)?(?:(?!test_|conftest)[^/]*\.(?:py|so)|[^/]*\.(?:dist|egg)-info/[^/]*)"
 
@@ -25,17 +34,15 @@ _MODULES = r"(?:.*/)?(?:(?!test_|conftest)[^/]*\.(?:py|so)|[^/]*\.(?:dist|egg)-i
 def named_paths(launch: Launch) -> dict[str, str]:
     """Each as it was written, with the pattern of the files that count in a folder."""
     named = dict(_inputs(launch.model)) if isinstance(launch.model, str) else {}
-    option = ""
-    for word in [*launch.words(), *launch.inlined().words()]:
-        if word.startswith("--"):
-            option, _, word = word.partition("=")
-        if option.replace("_", "-") == "--allowed-local-media-path" and len(Path(word).parts) > 2:
-            named[word] = _EVERYTHING
-        elif not may_name_secret(option.replace("tokenizer", "")):
-            named.update(_inputs(word))
+    for option in split_options([*launch.words(), *launch.inlined().words()], has_model=True):
+        for value in option.values:
+            if option.name == "allowed_local_media_path" and len(Path(value).parts) > 2:
+                named[value] = _MEDIA_FOLDER
+            elif not may_name_secret(".".join([option.name, *option.keys])):
+                named.update(_inputs(value))
     for name, value in launch.env.items():
         if name == "PYTHONPATH":
-            named.update((each, _MODULES) for each in value.split(os.pathsep) if os.path.isdir(each))
+            named.update((path, _MODULES) for path in value.split(os.pathsep) if os.path.isdir(path))
         elif READ_BY_ENGINES.match(name) and not may_name_secret(name) and not name.startswith("LD_"):
             named.update(_inputs(value))
     return named
@@ -45,23 +52,32 @@ def _inputs(data: object) -> Iterator[tuple[str, str]]:
     """A word may be a path, NAME=PATH, or JSON that holds some."""
     if isinstance(data, dict):
         for name, value in data.items():
-            yield from () if may_name_secret(name.replace("tokenizer", "")) else _inputs(value)
+            yield from () if may_name_secret(name) else _inputs(value)
     elif isinstance(data, list):
         for value in data:
             yield from _inputs(value)
     elif isinstance(data, str):
-        is_file = os.path.isfile(data) and re.search(r"[./]", data)
-        if is_file or (data and any(os.path.isfile(os.path.join(data, mark)) for mark in _MARKS_OF_INPUT)):
+        if os.path.isfile(data) and re.search(r"[./]", data):
             yield data, _EVERYTHING
-        elif data.startswith(("{", "[")):
-            with suppress(ValueError):
-                yield from _inputs(json.loads(data))
+        elif data and any(os.path.isfile(os.path.join(data, mark)) for mark in _MARKS_OF_INPUT):
+            yield data, _MODEL_FILES
+        elif data.startswith(("{", "[")) and not isinstance(parsed := typed(data), str):
+            yield from _inputs(parsed)
         elif "=" in data:
             yield from _inputs(data.partition("=")[2])
 
 
 def paths_in_request(body: object) -> dict[str, str]:
-    return dict(_inputs(body.get("lora_path"))) if isinstance(body, dict) else {}
+    """Return the adapter and the media files that a request names, as `named_paths` does."""
+    named = dict(_inputs(body.get("lora_path"))) if isinstance(body, dict) else {}
+
+    def note_media(text: str) -> str:
+        if text.startswith("file://"):
+            named[unquote(text.removeprefix("file://"))] = _MEDIA_FILE
+        return text
+
+    with_texts(body, note_media)
+    return named
 
 
 class GivenFiles:
@@ -72,10 +88,13 @@ class GivenFiles:
         self.left_in_place: list[str] = []
         """Too large to copy, or gone."""
         self._new_paths: dict[str, str] = {}
+        self._media_folders: dict[Path, str] = {}
 
     def add(self, named: Mapping[str, str]) -> None:
         for written, pattern in named.items():
-            if written in self._new_paths:
+            if pattern == _MEDIA_FILE:
+                self._add_media(written)
+            if pattern == _MEDIA_FILE or written in self._new_paths:
                 continue
             source = Path(os.path.abspath(written))
             name = f"files/{source.name}"
@@ -88,7 +107,22 @@ class GivenFiles:
                 self.left_in_place.append(str(source))
                 self._new_paths[written] = str(source)
 
+    def _add_media(self, written: str) -> None:
+        """A file outside the allowed folders was refused by the engine, so it is not copied."""
+        for folder, name in self._media_folders.items():
+            source = Path(os.path.abspath(written))
+            is_inside = os.path.isfile(source) and source.resolve().is_relative_to(folder.resolve())
+            if is_inside and source.is_relative_to(folder):
+                copy = f"{name}/{source.relative_to(folder)}"
+                try:
+                    self.contents |= {} if copy in self.contents else self._read(source, _EVERYTHING, copy)
+                except OSError:
+                    self.left_in_place.append(str(source))
+
     def _read(self, source: Path, pattern: str, name: str) -> dict[str, bytes]:
+        if pattern == _MEDIA_FOLDER and source.is_dir():
+            self._media_folders[source] = name
+            return {f"{name}/README": b"This folder holds the media files that the requests named.\n"}
         found = list(islice(source.rglob("*"), 10 * _MOST_FILES)) if source.is_dir() else [source]
         files = [
             path

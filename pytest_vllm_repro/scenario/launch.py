@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro.models import GeneratedModel
+from pytest_vllm_repro.support.command_line import Option, option_values, split_options, write_options
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import parse_yaml, read_text
 from pytest_vllm_repro.support.redact import learn_secrets, public_variables, redact_data, redact_words
 
 BACKEND = "distributed_executor_backend"
@@ -38,50 +40,56 @@ class Launch:
     is_script: bool = False
     """Then `model` is the script's path, and `args` are its arguments."""
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option that the test gives, in its arguments, flags and config file, by its long name."""
+        return option_values(self._given())
+
     def sets(self, flag: str) -> bool:
-        """Whether the test itself decides this option, in either spelling."""
-        named = {_flag_name(word) for word in self.args}
-        return flag in self.flags or flag in self._configured() or not named.isdisjoint((flag, f"no_{flag}"))
+        """Whether the test itself decides this option, in any spelling."""
+        named = (option.name for option in self._given())
+        return flag in self.flags or flag in self._configured() or flag in named
 
     def value(self, flag: str) -> str | None:
-        """The option's first value as the test gave it, `""` for a bare switch, None if absent."""
-        words = [*self.words(), *Launch(self.model, flags=self._configured()).words()]
-        for word, following in zip(words, [*words[1:], "--"], strict=False):
-            if _flag_name(word) == flag:
-                if "=" in word:
-                    return word.partition("=")[2]
-                return "" if following.startswith("--") else following
-        return None
+        """Return the first value of the option's last use: `""` for a switch, None if absent or off."""
+        last = next((option for option in reversed(self._given()) if option.name == flag), None)
+        return None if last is None or last.negated else "".join(last.values[:1])
 
     def words(self, defaults: Mapping[str, Any] | None = None) -> list[str]:
         unset = {name: value for name, value in (defaults or {}).items() if not self.sets(name)}
-        flags = {**unset, **self.flags}
-        return [*self.args, *(word for name, value in flags.items() for word in _spell(name, value))]
+        return [*self.args, *write_options({**unset, **self.flags})]
+
+    def _given(self) -> list[Option]:
+        return split_options([*write_options(self._configured()), *self.words()], has_model=True)
 
     def _configured(self) -> dict[str, Any]:
-        """As flags. vLLM passes over a false value, and the plugin's address goes over the file's."""
+        """Return the config file as flags. vLLM passes over a false value, and the address is ours."""
         flags = {
             name.replace("-", "_"): None if value is False else value for name, value in self.config.items()
         }
         return {name: value for name, value in flags.items() if name not in ("model", *_OWNED_FLAGS)}
 
     def inlined(self) -> "Launch":
-        """With flags in place of its `--config` file."""
+        """Return this launch with flags in place of its `--config` file."""
         if not self.config:
             return self
-        args = tuple(
-            word for word in self.args if _flag_name(word) != "config" and word != self.value("config")
-        )
+        options = split_options(self.args, has_model=True)
+        args = tuple(word for option in options if option.name != "config" for word in option.words)
         own = Launch(
             self.model, args, {name: value for name, value in self.flags.items() if name != "config"}
         )
         configured = {name: value for name, value in self._configured().items() if not own.sets(name)}
         return replace(own, flags={**configured, **own.flags}, env=self.env)
 
-    def without_secrets(self) -> "Launch":
-        """From now on they are redacted everywhere else too."""
+    def learn_secrets(self) -> None:
+        """Have the secrets of this launch redacted in all output from now on."""
         learn_secrets(self.env, all_unknown=True)
-        redact_words(self.words())
+        redact_words([str(self.model)] if isinstance(self.model, str) else [])
+        redact_words([*write_options(self.config), *self.words()])
+
+    def without_secrets(self) -> "Launch":
+        """Return a copy that can be stored."""
+        self.learn_secrets()
         data = self.to_json()
         flags, config = (redact_data(data[name], learn=True) for name in ("flags", "config"))
         args, env = tuple(redact_words(self.args)), public_variables(self.env)
@@ -123,7 +131,7 @@ def describe_launch(
     if isinstance(model, str) and model.startswith("--"):
         model, args = None, (model, *args)
     launch = Launch("", checked_args(args), flags, checked_env(env))
-    config = _read_config(path) if (path := launch.value("config")) else {}
+    config = parse_config(read_text(Path(path)), path) if (path := launch.value("config")) else {}
     model = config.get("model") if model is None else model
     if not isinstance(model, GeneratedModel | str | os.PathLike) or model == "":
         raise BadInput(
@@ -134,26 +142,18 @@ def describe_launch(
         launch, model=model if isinstance(model, GeneratedModel) else os.fspath(model), config=config
     )
     for owned in _OWNED_FLAGS:
-        if owned in map(_flag_name, launch.words()) or (owned == "uds" and owned in config):
+        if launch.value(owned) is not None or (owned == "uds" and owned in config):
             raise BadInput(f"the plugin chooses --{owned}; remove it and read engine.url")
-    launch.without_secrets()
+    launch.learn_secrets()
     return launch
 
 
-def _read_config(path: str) -> dict[str, Any]:
-    import yaml  # Collection need not pay for it.
-
-    try:
-        config = yaml.safe_load(Path(path).read_bytes())
-    except OSError as error:
-        raise BadInput(f"cannot read the config file {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        # Its own message quotes the line, which may hold a key.
-        where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise BadInput(f"the config file {path} is not valid YAML{where}; correct it") from None
+def parse_config(text: str, path: str) -> dict[str, Any]:
+    """Return the options in the text of a `--config` file, as JSON data."""
+    config = next(iter(parse_yaml(text, f"the config file {path}")), None)
     if not isinstance(config, dict):
-        raise BadInput(f"the config file {path} holds no options; write one `name: value` to a line")
-    return dict(json.loads(json.dumps(config, default=str)))
+        raise BadInput(f"the config file {path} holds no options. Write one `name: value` to a line.")
+    return dict(json.loads(json.dumps(config, default=str, skipkeys=True)))
 
 
 def checked_args(args: Sequence[object]) -> tuple[str, ...]:
@@ -176,28 +176,3 @@ def checked_env(env: Mapping[str, object] | None) -> dict[str, str]:
         if name in _DEVICE_VARIABLES:
             raise BadInput(f"the plugin sets {name} to the leased devices; ask for them with the gpu marker")
     return {name: str(value) for name, value in env.items()}
-
-
-def _flag_name(word: str) -> str | None:
-    return word[2:].partition("=")[0].replace("-", "_") if word.startswith("--") else None
-
-
-def _spell(name: str, value: object) -> list[str]:
-    option = name.replace("_", "-")
-    if value is None or value in ([], ()):
-        return []
-    if isinstance(value, bool):
-        return [f"--{option}" if value else f"--no-{option}"]
-    values = value if isinstance(value, list | tuple) else [value]
-    return [f"--{option}", *(_spell_value(name, each) for each in values)]
-
-
-def _spell_value(name: str, value: object) -> str:
-    if isinstance(value, str | int | float | os.PathLike):
-        return str(value)
-    try:
-        return json.dumps(value, default=os.fspath)
-    except (TypeError, ValueError):
-        raise BadInput(
-            f"{name}={value!r} cannot go on a command line: give a string, number, bool, list or JSON dict"
-        ) from None

@@ -1,12 +1,13 @@
 """Everything that a trial starts and sends. It drives replay, `repro.sh`, drafted cases and `reduce`."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro.scenario.launch import Deadlines, Launch
+from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import STORED, read_bytes, read_json
 
 SCENARIO_FILE = "scenario.json"
 FIRST_ENGINE = "engine-1"
@@ -100,8 +101,16 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def read_scenario(evidence: Path) -> Scenario:
-    data = json.loads((evidence / SCENARIO_FILE).read_text(encoding="utf-8"))
-    return scenario_from_json(data, {name: (evidence / name).read_bytes() for name in data["files"]})
+    path = evidence / SCENARIO_FILE
+    data = read_json(path, STORED)
+    try:
+        if outside := [
+            name for name in data["files"] if ".." in Path(name).parts or Path(name).is_absolute()
+        ]:
+            raise BadInput(f"{path} names {outside[0]}, which is outside its folder. Run the test again.")
+        return scenario_from_json(data, {name: read_bytes(evidence / name, STORED) for name in data["files"]})
+    except (LookupError, TypeError, AttributeError):
+        raise BadInput(f"{path} is not a whole scenario. Run the test again to write a new one.") from None
 
 
 def scenario_from_json(data: Mapping[str, Any], files: Mapping[str, bytes]) -> Scenario:

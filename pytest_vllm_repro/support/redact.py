@@ -1,13 +1,22 @@
-"""Keeps tokens and keys out of everything that is printed or stored."""
+"""Keeps tokens and keys out of everything that is printed or stored.
+
+Readers of users' input *learn* its secrets, so that an echo of one is found under any name. Output passes
+through `redact`, by way of `output.py`.
+"""
 
 import json
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import quote, unquote
+
+from pytest_vllm_repro.support.command_line import split_options, typed
+from pytest_vllm_repro.support.secret_search import is_everyday_name, looks_random, secrets_in
+from pytest_vllm_repro.support.secret_search import is_secret_name as is_secret_name
+from pytest_vllm_repro.support.secret_search import may_name_secret as may_name_secret
 
 REDACTED = "REDACTED"
 PUBLIC_SETTING = "PYTEST_VLLM_REPRO_PUBLIC"
@@ -21,54 +30,21 @@ READ_BY_ENGINES = re.compile(
 _SHORTEST_SECRET = 6
 # What is merely not known to be safe is looked for in free text only if it is no ordinary word.
 _SHORTEST_UNKNOWN = 12
-_MOST_FROM_HEADERS = 500
-_SECRET_NAME = re.compile(
-    r"(?:^|[-_.])(?:(?:api|access|secret|private|license|account)[-_]?keys?(?:[-_]id)?|secret|pass|pat"
-    r"|credentials?|auth(?:orization)?|cookie|token|key|connection[-_]string)$|(?:^|[-_.])secret[-_]|passw(?:or)?d",
-    re.IGNORECASE,
-)
-_DOUBTFUL_NAME = re.compile(r"(?i)token|key|secret|pass|auth|cred|header")
+# Each secret costs a pass over every text, and a log or a load can hold a new one in every request.
+_MOST_FROM_TRAFFIC = 1000
 _PUBLIC_HEADER = re.compile(
     r"content-(?:type|encoding)|x-request-id|x-data-parallel-rank|trace(?:parent|state)|anthropic-version"
     r"|origin|upgrade|access-control-request-\w+|endpoint-load-metrics-format"
 )
-# `token` and `key` are everyday words in requests and model configs.
-_HARMLESS_NAME = re.compile(
-    r"(?:(?:bos|eos|pad|unk|sep|cls|mask|per|first|from|batched)[-_])token$|^(?:token|key)$"
-)
-# Each pattern runs only on text that holds one of its cues, which makes huge logs cheap.
-_PATTERNS = (
-    (("://",), re.compile(r"(://)[^/\s@'\"]+(?=@)")),
-    (
-        ("?",),
-        re.compile(
-            r"(?i)([?&][\w-]{0,40}(?:token|key|signature|sig|secret|password|credential)=)[^&#\s'\"]+"
-        ),
-    ),
-    (("Bearer ",), re.compile(r"(Bearer )[\w.~+/=-]{6,}")),
-    (("--api", "--hf"), re.compile(r"(--(?:api|hf)[-_](?:key|token)[= ])(?!-)[^\s'\"]+")),
-    (("api_key", "hf_token"), re.compile(r"((?:api_key|hf_token)['\"]?(?:: |=)\[?['\"])[^'\"\n]+")),
-    (("hf_",), re.compile(r"\b()hf_[A-Za-z0-9]{20,}")),
-    (("ghp_", "ghs_", "gho_", "github_pat_"), re.compile(r"\b()(?:gh[pso]_|github_pat_)\w{20,}")),
-    (("sk-",), re.compile(r"(?<![\w-])()sk-[\w-]{20,}")),
-)
 _learned: set[str] = set()
-
-
-def is_secret_name(name: str) -> bool:
-    """Whether an environment variable, flag, header or field of this name holds a credential."""
-    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
-
-
-def may_name_secret(name: str) -> bool:
-    return bool(_DOUBTFUL_NAME.search(name)) or is_secret_name(name)
+_longest_first: list[str] = []
 
 
 def is_public_variable(name: str, value: str) -> bool:
-    """Only what is known to be safe: a switch, a number, a path, or a setting of vLLM and its libraries."""
+    """Whether the value is known to be safe: a switch, a number, a path, or a setting of vLLM's libraries."""
     if _is_declared_public(name):
         return True
-    if is_secret_name(name):
+    if is_secret_name(name) or secrets_in(value):
         return False
     if len(value) < _SHORTEST_SECRET or re.fullmatch(r"[\d.]{1,11}", value):
         return True
@@ -81,13 +57,12 @@ def public_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def public_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Learns the credentials among the values that it hides."""
+    """Return the headers with all but the harmless values hidden, and learn the credentials among those."""
     public = dict(headers)
     for name, value in headers.items():
         if not (_PUBLIC_HEADER.fullmatch(name) or _is_declared_public(name)):
             public[name] = REDACTED
-            # Some headers differ in every request, and each secret costs a pass over every text.
-            if may_name_secret(name) and len(_learned) < _MOST_FROM_HEADERS:
+            if may_name_secret(name) and len(_learned) < _MOST_FROM_TRAFFIC:
                 _learn_unknown(value)
     return public
 
@@ -98,24 +73,41 @@ def _is_declared_public(name: str) -> bool:
 
 
 def learn_secret(value: str) -> None:
-    """Redact `value` from now on, wherever it appears, also as JSON, Python and the shell escape it."""
-    if len(value) >= _SHORTEST_SECRET and value not in REDACTED:
-        in_json = json.dumps(value)[1:-1]
-        for spelling in (value, in_json, json.dumps(in_json)[1:-1], repr(value)[1:-1]):
+    """Redact `value` from now on, everywhere, also as JSON, Python, a URL and the shell escape it."""
+    if len(value) >= _SHORTEST_SECRET and value not in REDACTED and value not in _learned:
+        in_json, in_url = json.dumps(value)[1:-1], quote(value, safe="", errors="replace")
+        for spelling in (value, in_json, json.dumps(in_json)[1:-1], repr(value)[1:-1], in_url):
             _learned.update((spelling, shlex.quote(f" {spelling}")[2:-1]))
 
 
+def learn_secrets_in(text: str) -> None:
+    """Learn the credentials that `text` names or shows by their shape."""
+    for start, end in secrets_in(text):
+        _learn_if_distinct(text[start:end])
+
+
+def _learn_if_distinct(value: str) -> None:
+    """Learn a value, or the password of `user:password`, unless ordinary text could hold it too."""
+    for part in (value, *value.split()[-1:], value.partition(":")[2], unquote(value.partition(":")[2])):
+        is_distinct = looks_random(part) or (
+            len(part) >= _SHORTEST_UNKNOWN and not re.search(r"[\s_./]", part)
+        )
+        if is_distinct and len(_learned) < _MOST_FROM_TRAFFIC:
+            learn_secret(part)
+
+
 def _learn_unknown(value: str) -> None:
-    """It may be a list of secrets, or settings among which one is."""
-    for part in (value, *re.split(r"[;,\s]|(?<=\w)=(?=\w)", value)):
+    """Learn a value that may be a list of secrets, or settings among which one is."""
+    for part in (value, *re.split(r"[;,\s]|(?<=\w)=(?=\w)", value)[:100]):
         if len(part) >= _SHORTEST_UNKNOWN and not part.isalpha():
             learn_secret(part)
 
 
 def learn_secrets(named: Mapping[str, str], *, all_unknown: bool = False) -> None:
-    """A whole environment has many variables that are merely unknown, but what a test sets is all stored."""
+    """Learn the secrets among variables. With `all_unknown`, any value that is not known to be safe."""
     for name, value in named.items():
-        if not is_public_variable(name, value):
+        if not (is_public_variable(name, value) or os.path.isdir(value)):
+            learn_secrets_in(value)
             if is_secret_name(name):
                 learn_secret(value)
             if all_unknown or is_secret_name(name) or (may_name_secret(name) and READ_BY_ENGINES.match(name)):
@@ -123,62 +115,101 @@ def learn_secrets(named: Mapping[str, str], *, all_unknown: bool = False) -> Non
 
 
 def redact_words(words: Iterable[str]) -> list[str]:
-    """A command line without the secret values of its options and of the JSON in them. Learns those."""
-    redacted, is_secret = [], False
-    for word in words:
-        option = ""
-        if word.startswith("--") or re.fullmatch(r"-[a-z]{1,3}", word):
-            name, equals, word = word.partition("=")
-            option, is_secret = name + equals, is_secret_name(name[2:])
-        if word.startswith("{") and not is_secret:
-            with suppress(ValueError):
-                data = json.loads(word)
-                word = word if (hidden := redact_data(data, learn=True)) == data else json.dumps(hidden)
-        elif word and is_secret:
-            learn_secret(word)
-            word = REDACTED
-        redacted.append(redact(option + word))
-    return redacted
+    """Return a command line without the secret values of its options and of the JSON in them. Learn those."""
+    redacted: list[str] = []
+    for option in split_options(words, has_model=True):
+        name = ".".join([option.name, *option.keys])
+        values = [_redact_value(name, value) for value in option.values]
+        flag, is_joined, _ = option.words[0].partition("=")
+        if values == list(option.values):
+            redacted += option.words
+        elif not option.name:
+            redacted += values
+        else:
+            redacted += [f"{flag}={values[0]}", *values[1:]] if is_joined else [flag, *values]
+    return [redact(word) for word in redacted]
+
+
+def _redact_value(name: str, word: str) -> str:
+    data = typed(word) if word.lstrip().startswith(("{", "[")) and not is_secret_name(name) else word
+    hidden = redact_data({name: data}, learn=True)[name]
+    return word if hidden == data else hidden if isinstance(hidden, str) else json.dumps(hidden)
 
 
 def redact(text: str) -> str:
-    for secret in sorted(_learned, key=len, reverse=True):
+    text = redact_learned(text)
+    parts, position = [], 0
+    for start, end in secrets_in(text):
+        parts += [text[position:start], REDACTED]
+        position = end
+    return "".join([*parts, text[position:]])
+
+
+def redact_learned(text: str) -> str:
+    """Hide only the values that are known to be secrets."""
+    if len(_longest_first) != len(_learned):
+        _longest_first[:] = sorted(_learned, key=len, reverse=True)
+    for secret in _longest_first:
         text = text.replace(secret, REDACTED)
-    for cues, pattern in _PATTERNS:
-        if any(cue in text for cue in cues):
-            text = pattern.sub(_hide, text)
     return text
 
 
-def _hide(found: re.Match[str]) -> str:
-    # `ssh://git@host` names an account that everyone shares.
-    return found[0] if found[0] == "://git" else found[1] + REDACTED
+def redact_data(data: Any, *, learn: bool = False) -> Any:
+    """Return a copy of JSON-like `data` without its secrets, and learn the ones that can be told from words.
+
+    `learn` is for an engine's options. vLLM logs those, so even a secret that is an ordinary word is learned.
+    """
+    known = len(_learned)
+    data = _redacted(data, "", is_doubtful=False, is_option=learn)
+    # A field can name a secret that an earlier field repeats.
+    return data if len(_learned) == known else _redacted(data, "", is_doubtful=False, is_option=learn)
 
 
-def redact_data(data: Any, *, learn: bool = False, is_secret: bool = False) -> Any:
-    """A copy of JSON-like `data` with every string redacted. `learn` is for options, which get logged."""
-    if isinstance(data, str) or (learn and is_secret and type(data) is int):
-        if is_secret and learn:
-            learn_secret(str(data))
-        return REDACTED if is_secret and data else redact(str(data))
+def _redacted(data: Any, name: str, *, is_doubtful: bool, is_option: bool) -> Any:
+    """`is_doubtful`: the value lies somewhere below a name such as `credentials` or `headers`."""
+    if isinstance(data, list | tuple):
+        is_pair = len(data) == 2 and isinstance(data[0], str) and not is_secret_name(name)
+        names = (name, data[0]) if is_pair and re.fullmatch(r"[\w-]+", data[0]) else (name,) * len(data)
+        return [
+            item
+            if isinstance(item, int | float)
+            else _redacted(item, its_name, is_doubtful=is_doubtful, is_option=is_option)
+            for item, its_name in zip(data, names, strict=True)
+        ]
+    is_secret, is_everyday = is_secret_name(name), is_everyday_name(name)
+    is_doubtful = is_doubtful or is_secret or is_everyday
     if isinstance(data, Mapping):
         return {
-            name: redact_data(value, learn=learn, is_secret=is_secret_name(str(name)))
-            for name, value in data.items()
+            redact(key) if isinstance(key, str) else key: _redacted(
+                value,
+                str(data.get("name", key) if key == "value" else key),
+                is_doubtful=is_doubtful,
+                is_option=is_option,
+            )
+            for key, value in data.items()
         }
-    if isinstance(data, list | tuple):
-        return [redact_data(value, learn=learn, is_secret=is_secret and learn) for value in data]
-    return data
+    if not (isinstance(data, str) or (is_secret and type(data) is int and (is_option or data >= 10**5))):
+        return data
+    if re.fullmatch(r"<[^<>]{1,40}>|\[[A-Z]{1,9}\]", text := str(data)):  # A model's special token.
+        return redact_learned(text)
+    if is_option and (is_secret or (is_everyday and name.endswith("token"))):
+        learn_secret(text)
+    elif (is_secret and text) or (is_doubtful and looks_random(text)):
+        _learn_if_distinct(text)
+    elif not secrets_in(text):
+        return redact_learned(text)
+    else:
+        learn_secrets_in(text)
+        return redact(text)
+    return text and REDACTED
 
 
 def redact_bytes(data: bytes) -> bytes:
-    """Binary data can have a secret's shape by chance, so there only known secrets are replaced."""
+    """Redact a file's contents. Binary data can have a secret's shape by chance, so there none is sought."""
     try:
         return redact(data.decode()).encode()
     except UnicodeDecodeError:
-        for secret in sorted(_learned, key=len, reverse=True):
-            data = data.replace(secret.encode(errors="replace"), REDACTED.encode())
-        return data
+        return redact_learned(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 learn_secrets(os.environ)

@@ -49,7 +49,7 @@ def attempts(scenario: Scenario, *, gpu_fault: bool) -> dict[str, Scenario]:
 
 def _placed_in_reverse(scenario: Scenario) -> Scenario:
     """A real cluster hands out its nodes in any order, and a private one nearly always in the tidy one."""
-    count = device_count(scenario.launch.flags)
+    count = device_count(scenario.launch.options)
     env = {**scenario.launch.env, "VLLM_RAY_BUNDLE_INDICES": ",".join(map(str, reversed(range(count))))}
     return replace(with_launch(scenario, env=env), ray_nodes=dict.fromkeys(scenario.ray_nodes, count))
 

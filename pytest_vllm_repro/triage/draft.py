@@ -100,7 +100,7 @@ def draft_case(
     )
     on_gpu = reading.platform in ("cuda", "rocm") or _ON_A_GPU.search(f"{cause} {cause.frames}")
     needs = Requirement(
-        count=device_count(scenario.launch.flags), cpu=reading.platform == "cpu" or not on_gpu
+        count=device_count(scenario.launch.options), cpu=reading.platform == "cpu" or not on_gpu
     )
     if reading.platform != "cpu":
         todo.append(

@@ -86,7 +86,7 @@ class Reproducer:
             draft = replace(draft, needs=replace(draft.needs, cpu=True))
         tried: list[tuple[ChosenTest, Record, Draft]] = []
         for label, candidate in attempts(scenario, gpu_fault=bool(gpu_fault_in(cause))).items():
-            count = device_count(candidate.launch.flags)
+            count = device_count(candidate.launch.options)
             attempt = replace(draft, scenario=candidate, todo=[f"This attempt has {label}.", *draft.todo])
             attempt.write(case_file, overwrite=bool(tried))
             try:

@@ -15,8 +15,20 @@ from pytest_vllm_repro.guest.replay.player import EVIDENCE, OWN_MODEL
 from pytest_vllm_repro.scenario.given_files import GivenFiles, paths_in_request, with_texts
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import Request, Scenario, Step
-from pytest_vllm_repro.support.redact import public_headers
+from pytest_vllm_repro.support.redact import learn_secrets_in, public_headers, redact, redact_data
 from pytest_vllm_repro.trial.engines import TrialEngines
+
+
+def learn_secrets_sent(engines: TrialEngines) -> None:
+    """Learn the secrets in all requests, since a reply, a log or another request can repeat one."""
+    for server in engines.servers:
+        for exchange in server.client.recording.exchanges():
+            public_headers(exchange.own_headers)
+            learn_secrets_in(exchange.path)
+            text = bytes(exchange.body or b"").decode(errors="replace")
+            with suppress(ValueError, RecursionError):
+                redact_data(json.loads(text))
+            learn_secrets_in(text)
 
 
 def capture_scenario(engines: TrialEngines, given: GivenFiles) -> Scenario:
@@ -72,11 +84,12 @@ def _steps(server: Server, engines: TrialEngines, given: GivenFiles, uploads: di
         if "body" in payload and (b"lora_path" in exchange.body or b"file://" in exchange.body):
             given.add(paths_in_request(payload["body"]))
             payload["body"] = given.pointing_at_copies(payload["body"])
+        payload |= redact_data({name: payload[name] for name in ("body", "content") if name in payload})
         has_left = exchange.closed_by == "client"
         steps.append(
             Request(
                 0 if exchange.probe else 1,
-                exchange.path,
+                redact(exchange.path),
                 **payload,
                 method=exchange.method,
                 engine=name,

@@ -13,18 +13,19 @@ from pytest_vllm_repro.engine.traffic.recording import Exchange
 from pytest_vllm_repro.guest.replay.player import EVIDENCE
 from pytest_vllm_repro.scenario.given_files import GivenFiles
 from pytest_vllm_repro.scenario.scenario import SCENARIO_FILE, write_files
+from pytest_vllm_repro.support.output import as_json, write_json, write_text
 from pytest_vllm_repro.support.paths import GUEST_DIR
 from pytest_vllm_repro.support.redact import (
     READ_BY_ENGINES,
+    learn_secrets_in,
     public_headers,
     public_variables,
     redact,
     redact_bytes,
-    redact_data,
     redact_words,
 )
 from pytest_vllm_repro.trial.engines import TrialEngines
-from pytest_vllm_repro.trial.evidence.capture import capture_scenario
+from pytest_vllm_repro.trial.evidence.capture import capture_scenario, learn_secrets_sent
 from pytest_vllm_repro.trial.evidence.replay_plan import replay_plan
 from pytest_vllm_repro.trial.evidence.report import issue_report
 from pytest_vllm_repro.trial.evidence.script import repro_script
@@ -36,16 +37,9 @@ _CHUNK = 1 << 20
 _LONGEST_REQUEST = 1 << 20
 
 
-def write_json(path: Path, data: object) -> None:
-    write_text(path, json.dumps(redact_data(data), indent=2) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(redact(text), encoding="utf-8", errors="backslashreplace")
-
-
 def write_evidence(folder: Path, trial: Trial) -> None:
+    if trial.opened:
+        learn_secrets_sent(trial.opened)
     judgement = trial.judgement
     leased = [device.uuid for device in trial.opened.launcher.lease.devices] if trial.opened else []
     write_json(folder / "hardware.json", {**trial.devices.inventory.to_json(), "leased": leased})
@@ -60,7 +54,6 @@ def write_evidence(folder: Path, trial: Trial) -> None:
 
 
 def _write_engines(folder: Path, trial: Trial, engines: TrialEngines) -> None:
-    # First, as it learns the secrets in the requests' headers.
     if engines.servers:
         _write_replay(folder, trial, engines)
     for server in engines.servers:
@@ -128,7 +121,7 @@ def _write_server(folder: Path, server: Server, launcher_folder: Path) -> None:
     write_json(folder / "launch.json", {**launch.without_secrets().to_json(), **ran})
     with (folder / "requests.jsonl").open("w", encoding="ascii") as file:
         for exchange in server.client.recording.exchanges():
-            print(json.dumps(redact_data(_exchange_json(exchange))), file=file)
+            print(as_json(_exchange_json(exchange), indent=None), file=file)
     if server.watch.stacks:
         write_text(folder / "stacks.txt", server.watch.stacks)
     if (model := launcher_folder / running.command.name / "model").is_dir():
@@ -162,8 +155,6 @@ def _copy_log(source: Path, target: Path) -> None:
     with source.open("rb") as reader, target.open("wb") as writer:
         end = source.stat().st_size  # A live engine can write faster than this copies.
         while reader.tell() < end and (chunk := reader.read(_CHUNK) + reader.readline(_CHUNK)):
-            writer.write(_redact_log(chunk))
-
-
-def _redact_log(data: bytes) -> bytes:
-    return redact(data.decode("latin-1")).encode("latin-1")  # Latin-1 carries any bytes through unchanged.
+            text = chunk.decode(errors="surrogateescape")
+            learn_secrets_in(text)
+            writer.write(redact(text).encode(errors="surrogateescape"))
