@@ -1,6 +1,5 @@
 """What a trial needs of a Ray cluster, and what private clusters share with the user's own."""
 
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,6 @@ from pytest_vllm_repro.support.paths import GUEST_DIR
 # With one of these on PYTHONPATH, vLLM finds the plugin in it.
 CPU_PLUGIN, PLACEMENT_PLUGIN = GUEST_DIR / "cpu_plugin", GUEST_DIR / "placement_plugin"
 CPU_NOTE = "Ray ran on a CPU build through a platform plugin, with logical devices in place of GPUs"
-VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
 CPU_SETTINGS = {
     "OMP_NUM_THREADS": "1",
     # Workers would compile their sampler during the first request, which can outlast the hang deadline.

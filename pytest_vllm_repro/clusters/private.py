@@ -1,9 +1,7 @@
 """A private Ray cluster: several nodes on this host, on loopback addresses of their own."""
 
 import os
-import re
 import secrets
-import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from pytest_vllm_repro.clusters import worker_signs
 from pytest_vllm_repro.clusters.cluster import (
     CPU_PLUGIN,
     CPU_SETTINGS,
-    VLLM_WORKER,
     Cluster,
     check_nodes,
     copy_plugin,
@@ -23,7 +21,6 @@ from pytest_vllm_repro.guest import warm_ray
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.logs.cause import Cause
-from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.process.environment import merge
 from pytest_vllm_repro.process.launcher import Command, Launcher, Running
 from pytest_vllm_repro.process.tree import TICK, Exit, ProcessTree, scratch_dir
@@ -34,11 +31,7 @@ STARTED = "Ray runtime started"
 BOOTSTRAP_CONFIG = "provider: {type: local}"
 
 _OBJECT_STORE_BYTES = 300_000_000
-_JUST_NOW_SECONDS = 5
 _EMPTYING_SECONDS = 3
-_LAST_TRACEBACKS_BYTES = 1 << 16
-_WORKER_LOOP = "executor/multiproc_executor.py"
-_NODE_SERVICE = re.compile(r"raylet|gcs_server")
 
 
 class PrivateCluster(Cluster):
@@ -136,7 +129,7 @@ class PrivateCluster(Cluster):
     def runs_workers(self) -> bool:
         for process in self._processes():
             with suppress(psutil.Error):
-                if VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
+                if worker_signs.VLLM_WORKER.search(" ".join(process.cmdline()[:1])):
                     return True
         return False
 
@@ -144,32 +137,22 @@ class PrivateCluster(Cluster):
         if self._nursery and self._nursery.tree.supervisor_lost:
             return "the supervisor of Ray's warm workers died, which says nothing about vLLM"
         for node in self.running:
-            ended = [f"{end.name}, status {end.code}" for end in node.tree.exits() if _is_node_service(end)]
-            if ended or node.tree.supervisor_lost:
-                what = ended[0] if ended else "its supervisor"
-                return f"Ray node {node.command.name} died ({what}), which says nothing about vLLM"
+            name, tree = node.command.name, node.tree
+            if lost := worker_signs.lost_node(name, tree.exits(), supervisor_lost=tree.supervisor_lost):
+                return lost
         return None
 
     def worker_cause(self) -> Cause | None:
-        """A worker's error of a moment ago. Ray can forward it after the core has died of its effects."""
-        for log in self.worker_logs():
-            if time.time() - log.stat().st_mtime < _JUST_NOW_SECONDS:
-                cause = read_log(log, start=max(0, log.stat().st_size - _LAST_TRACEBACKS_BYTES)).cause
-                if cause and any(frame.file.endswith(_WORKER_LOOP) for frame in cause.frames):
-                    return cause
-        return None
+        return worker_signs.worker_cause(self.worker_logs())
 
     def lost_worker_since(self, moment: float) -> bool:
-        return any(end.at > moment and _is_killed_worker(end) for end in self._exits())
+        return bool(worker_signs.killed_worker(end for end in self._exits() if end.at > moment))
 
     def killed_worker(self) -> str | None:
-        for end in self._exits():
-            if _is_killed_worker(end):
-                return f"the Ray worker {end.name} (pid {end.pid}) was killed, and no log gives a reason"
-        return None
+        return worker_signs.killed_worker(self._exits())
 
     def worker_logs(self) -> list[Path]:
-        return sorted(set((self.folder / "session_latest" / "logs").glob("worker-*")) - self._earlier_logs)
+        return sorted(worker_signs.worker_logs(self.folder) - self._earlier_logs)
 
     def _processes(self) -> set[psutil.Process]:
         return {process for tree in self.trees() for process in tree.processes()}
@@ -239,14 +222,6 @@ class PrivateCluster(Cluster):
 def _node_ip(index: int) -> str:
     """Ray rewrites 127.0.0.1 to the host's outward address, and leaves the rest of loopback alone."""
     return f"127.0.0.{index + 2}"
-
-
-def _is_killed_worker(end: Exit) -> bool:
-    return bool(VLLM_WORKER.search(end.name)) and not end.fork and end.code in (None, -signal.SIGKILL)
-
-
-def _is_node_service(end: Exit) -> bool:
-    return end.root or (not end.fork and bool(_NODE_SERVICE.search(end.name.partition(" ")[0])))
 
 
 def _callers_caches() -> dict[str, str]:

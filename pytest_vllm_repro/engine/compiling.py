@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from pytest_vllm_repro.guest import procfs
-from pytest_vllm_repro.process.tree import ProcessTree
 
 LIMIT_SECONDS = 3600.0
 
@@ -13,7 +13,7 @@ _SAMPLE_SECONDS = 0.5
 
 
 class CompileWatch:
-    def __init__(self, trees: Callable[[], Iterable[ProcessTree]], kernel_cache: str | None) -> None:
+    def __init__(self, trees: Callable[[], Iterable[Any]], kernel_cache: str | None) -> None:
         self._trees = trees
         self._kernel_cache = kernel_cache
         self._sampled_at = time.monotonic()

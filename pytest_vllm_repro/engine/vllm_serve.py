@@ -7,18 +7,13 @@ from typing import Any
 
 import httpx
 
+from pytest_vllm_repro.engine import vllm_signs
 from pytest_vllm_repro.engine.client import Client
-from pytest_vllm_repro.guest.replay.rules import TOKEN_COUNTERS, metric_samples
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.models import GeneratedModel, silence
 from pytest_vllm_repro.process.tree import Exit
 from pytest_vllm_repro.scenario.launch import Launch
 
-# vLLM also starts helpers that are meant to end: compilers, model inspection, API probes.
-# Of one that dies just after it gets its title, the kernel keeps only 15 letters.
-_VITAL_PROCESS = re.compile(r"::(?:EngineCor|Worker|APIServer|DPCoordin|VllmWorke)")
-# Before 0.10.1 the vital ones have no title, and differ from helpers only in ending badly.
-_UNTITLED_CHILD = "--multiprocessing-fork"
 # Anchored to the logger's `file:line] ` or to a line's start, since logged prompts may quote anything.
 _LAST_WORDS = re.compile(
     rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
@@ -82,8 +77,7 @@ class VllmServe:
         return self.launch.value("api_key") or environment.get("VLLM_API_KEY")
 
     def is_vital(self, child: Exit) -> bool:
-        by_name = _VITAL_PROCESS.search(child.name) or (_UNTITLED_CHILD in child.name and child.code)
-        return bool(by_name) and not child.fork
+        return vllm_signs.is_vital(child)
 
     def probes(self) -> Sequence[dict[str, Any]]:
         # Two tokens, so that a decode step runs as well as the prefill. Other models have other routes.
@@ -112,7 +106,9 @@ class VllmServe:
             return 'this build cannot read audio; mark the test with needs_packages("soundfile")'
         return None
 
+    def read_progress(self, client: Client, timeout: float) -> vllm_signs.Progress | None:
+        return vllm_signs.progress_in(client.get("/metrics", timeout=timeout).text)
+
     def progress(self, client: Client, timeout: float) -> float | None:
-        page = client.get("/metrics", timeout=timeout).text
-        counters = [value for name in TOKEN_COUNTERS for value in metric_samples(page, name)]
-        return sum(counters) if counters else None
+        found = self.read_progress(client, timeout)
+        return found.done if found else None

@@ -42,6 +42,8 @@ class Running:
     log: Path
     environment: dict[str, str]
     """As a real card would need it: the simulator's variables are left out."""
+    progress: Callable[[str], None] = lambda text: None
+    """Tells the user how far its start has come."""
 
     @property
     def is_warm(self) -> bool:
@@ -80,13 +82,17 @@ class Launcher:
         log.touch()
         environment = self.environment(command)
         argv = [str(self.build.python), "-m", command.module, *command.args]
+
+        def progress(text: str) -> None:
+            self.progress(f"{self.build.spec.label}, {command.name}: {text}")
+
         if self.build.image:
             if self.fork_servers:
                 self.notes.append("started cold: an engine in a container cannot be forked")
             contained = ContainerTree(
                 self.build.image, argv, env=environment, log=log, lease=self.lease, scratch=command.scratch
             )
-            return Running(command, contained, log, environment)
+            return Running(command, contained, log, environment, progress)
         fork_servers = self.fork_servers if may_fork else None
         supervise = partial(WarmTree, fork_servers, self.build) if fork_servers else ProcessTree
         if self.simulation:
@@ -95,7 +101,7 @@ class Launcher:
         tree = supervise(argv, env=env, log=log, lease=self.lease, scratch=command.scratch)
         if isinstance(tree, WarmTree) and tree.why_cold:
             self.notes.append(f"started cold: {tree.why_cold}")
-        return Running(command, tree, log, environment)
+        return Running(command, tree, log, environment, progress)
 
     def with_simulator(self, environment: dict[str, str], command: Command) -> dict[str, str]:
         """Return the variables with which the command really runs."""

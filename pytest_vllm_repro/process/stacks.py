@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,6 +40,12 @@ def collect_stacks(members: dict[int, int], before_abort: Callable[[], None]) ->
     return "".join(
         f"{heading}\n{stacks.get(pid) or 'no Python stack'}\n\n" for pid, heading in headings.items()
     )
+
+
+def peek_stacks(pids: Iterable[int]) -> str:
+    """Return the stacks that py-spy can read, without disturbing any process."""
+    with ThreadPoolExecutor(4) as pool:
+        return "\n".join(filter(None, pool.map(_py_spy, filter(_is_python, pids))))
 
 
 def _is_python(pid: int) -> bool:

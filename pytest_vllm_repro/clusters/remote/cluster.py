@@ -13,7 +13,6 @@ from pytest_vllm_repro.clusters.cluster import (
     CPU_PLUGIN,
     CPU_SETTINGS,
     PLACEMENT_PLUGIN,
-    VLLM_WORKER,
     Cluster,
     check_nodes,
     copy_plugin,
@@ -24,6 +23,7 @@ from pytest_vllm_repro.clusters.remote.info import ClusterInfo
 from pytest_vllm_repro.clusters.remote.install import Installer
 from pytest_vllm_repro.clusters.remote.monitor import NodeMonitor
 from pytest_vllm_repro.clusters.remote.nodes import ClusterInventory, Node, on_node
+from pytest_vllm_repro.clusters.worker_signs import VLLM_WORKER
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import read_log
