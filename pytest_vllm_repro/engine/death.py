@@ -54,7 +54,15 @@ class DeathWatch:
             )
         when = "at start-up" if phase == "start" else "while serving"
         why = cause or "its log names no cause" + (f"; {_describe(first)}" if first else "")
-        return Fault(FaultKind.CRASH, f"{name} died {when}: {why}", phase, cause, log, engine=name)
+        return Fault(
+            FaultKind.CRASH,
+            f"{name} died {when}: {why}",
+            phase,
+            cause,
+            log,
+            engine=name,
+            reasons=reading.reasons,
+        )
 
     def _first_exit(self) -> Exit | None:
         exits = self._running.tree.exits()

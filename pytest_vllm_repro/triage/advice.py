@@ -1,17 +1,13 @@
-"""The next step for what a log shows. The advice itself is data, in `remedies/`."""
+"""The next step for what a log shows. The advice itself is data, in `verdict/remedies/`."""
 
-import re
-import tomllib
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.triage.missing_cause import what_to_fetch
+from pytest_vllm_repro.verdict.remedy import remedies_for
 
 _REPORT = (
     "It may be a bug: try the newest release. `--reproduce` tries to confirm it and writes a case to report."
@@ -30,12 +26,6 @@ class Advice(NamedTuple):
     id: str | None
     """The entry in `remedies/`, if one fits."""
     text: str
-
-
-@cache
-def advice_table() -> dict[str, Any]:
-    files = sorted(Path(__file__).with_name("remedies").glob("*.toml"))
-    return tomllib.loads("".join(file.read_text(encoding="utf-8") for file in files))
 
 
 def advice_for(reading: Reading) -> Advice:
@@ -65,33 +55,6 @@ def _hint(reading: Reading) -> Advice | None:
 
 
 def _look_up(cause: Cause, reading: Reading) -> Advice | None:
-    table, said = advice_table(), "\n".join((str(cause), *reading.reasons))
-    frames = "\n".join(map(str, cause.frames))
-    for name, entry in table.items():
-        found = re.search(entry["when"], said) if "when" in entry else None
-        if found and re.search(entry.get("inside", ""), frames):
-            values = {**reading.options, "model": reading.model, "report": _REPORT, **_values(found, said)}
-            return Advice(name, _filled(table[entry.get("like", name)]["say"], values))
-    return None
-
-
-def _values(found: re.Match[str], said: str) -> dict[str, str]:
-    table = advice_table()
-    matches = (found, *(re.search(pattern, said) for pattern in table["values"]))
-    values = {name: text for match in matches if match for name, text in match.groupdict().items() if text}
-    if "free" in values and (percent := int(100 * float(values["free"]) / float(values["total"])) - 1) > 0:
-        values["share"] = f"{percent / 100:.2f}"
-    flags = re.findall(r"--[\w-]+", values.get("flags", "").replace("_", "-"))
-    replaced = table["replaced"]
-    return values | {
-        "replacements": " ".join(f"{flag} {replaced[flag]}." for flag in flags if flag in replaced)
-    }
-
-
-def _filled(sentences: list[str], values: dict[str, object]) -> str:
-    given = {name: value for name, value in values.items() if value}
-    filled = []
-    for sentence in sentences:
-        with suppress(KeyError):
-            filled.append(sentence.format_map(given))
-    return " ".join(filled)
+    remedy = next(remedies_for("\n".join((str(cause), *reading.reasons)), cause.frames), None)
+    known = {**reading.options, "model": reading.model, "report": _REPORT}
+    return Advice(remedy.id, remedy.advice(known)) if remedy else None

@@ -38,6 +38,8 @@ class Fault:
     """The name of the engine that died."""
     assertion: str | None = None
     """The message of the body's failed assertion, once every engine has shown that it lives."""
+    reasons: tuple[str, ...] = ()
+    """Lines of the log that explain a vague cause, such as NCCL's warning."""
     is_scripts_own: bool = False
     """A script raised it outside vLLM's code, so it may be the script's judgement of an answer."""
 

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_vllm_repro.builds.build import Image
 from pytest_vllm_repro.engine.compiling import CompileWatch
+from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.process.environment import ignored_variables, inherited_environment
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
@@ -20,7 +21,8 @@ NINJA = "RuntimeError: Ninja build failed. Ninja output:\n[1/2] nvcc " + "-I/a/l
 def crash(folder, text, file="flashinfer/jit/cpp_ext.py"):
     log = folder / "engine.log"
     log.write_text(f'Traceback (most recent call last):\n  File "/v/{file}", line 3, in f\n    f()\n{text}\n')
-    return Fault(FaultKind.CRASH, "died", "start", read_log(log).cause, log)
+    reading = read_log(log)
+    return Fault(FaultKind.CRASH, "died", "start", reading.cause, log, reasons=reading.reasons)
 
 
 @pytest.mark.parametrize(
@@ -28,20 +30,36 @@ def crash(folder, text, file="flashinfer/jit/cpp_ext.py"):
     [
         (
             "RuntimeError: Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist",
-            "no nvcc",
+            "CUDA_HOME",
         ),
-        (NINJA + "/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found", "no nvcc"),
-        (NINJA + "sampling.cuh:20:10: fatal error: curand.h: No such file or directory", "lacks a header"),
-        (NINJA + "/usr/bin/ld: cannot find -lcudart: No such file or directory", "lacks a header"),
-        ("RuntimeError: NVRTC run failed\n\nnvrtc: failed to open libnvrtc-builtins.so", "or a library"),
-        (NINJA + "nvcc fatal   : Unsupported gpu architecture 'compute_121a'", "does not fit the card"),
+        (NINJA + "/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found", "CUDA_HOME"),
+        (
+            NINJA + "sampling.cuh:20:10: fatal error: curand.h: No such file or directory",
+            "no complete CUDA toolkit",
+        ),
+        (NINJA + "/usr/bin/ld: cannot find -lcudart: No such file or directory", "no complete CUDA toolkit"),
+        (
+            "RuntimeError: NVRTC run failed\n\nnvrtc: failed to open libnvrtc-builtins.so",
+            "no complete CUDA toolkit",
+        ),
+        (NINJA + "nvcc fatal   : Unsupported gpu architecture 'compute_121a'", "does not fit this card"),
         (NINJA + "c++: fatal error: Killed signal terminated program cc1plus", "MAX_JOBS"),
-        ("PermissionError: [Errno 13] Permission denied: '/v/flashinfer_cubin/cubins/a'", "cannot write"),
+        ("PermissionError: [Errno 13] Permission denied: '/v/flashinfer_cubin/cubins/a'", "can write to"),
         (
             "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.",
             "Update the",
         ),
         ("RuntimeError: The NVIDIA driver on your system is too old (found version 12080).", "Update the"),
+        ("RuntimeError: Insufficient space in /dev/shm: 160 MiB required, 64 MiB free.", "--shm-size"),
+        ("RuntimeError: CUDA error: system not yet initialized", "fabric manager"),
+        ("RuntimeError: No CUDA GPUs are available", "--gpus all"),
+        ("RuntimeError: CUDA unknown error - this may be due to an incorrectly set up environment", "--gpus"),
+        ("OSError: We couldn't connect to the hub to load the files", "Check the network"),
+        (
+            "RuntimeError: NCCL error: unhandled system error\n\n"
+            "a:1:1 [0] shm.cc:9 NCCL WARN Error: failed to extend /dev/shm/nccl-x: No space left on device",
+            "--shm-size",
+        ),
     ],
 )
 def test_the_hosts_trouble_is_named_with_its_fix(tmp_path, text, advice):
@@ -51,6 +69,20 @@ def test_the_hosts_trouble_is_named_with_its_fix(tmp_path, text, advice):
 def test_other_crashes_stay_the_builds_own(tmp_path):
     assert host_trouble(crash(tmp_path, NINJA + 'moe.cu(3): error: identifier "x" is undefined')) is None
     assert host_trouble(crash(tmp_path, "KeyError: 'a'\n\nWARNING Could not find nvcc", "vllm/a.py")) is None
+    assert host_trouble(crash(tmp_path, "NVMLError_NotSupported: Not Supported", "vllm/a.py")) is None
+
+
+@pytest.mark.parametrize(("free_mib", "is_hosts"), [(60, True), (8000, False)])
+def test_a_bus_error_is_the_hosts_only_where_shared_memory_is_short(monkeypatch, free_mib, is_hosts):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free_mib << 20))
+    fault = Fault(FaultKind.CRASH, "died", "start", Cause("SIGBUS", "Bus error"))
+    assert bool(host_trouble(fault)) == is_hosts
+
+
+@pytest.mark.parametrize(("status", "is_hosts"), [(500, True), (400, False)])
+def test_a_server_error_can_be_the_hosts(status, is_hosts):
+    fault = Fault(FaultKind.HTTP, "refused", status=status, reply='{"message": "No space left on device"}')
+    assert bool(host_trouble(fault)) == is_hosts
 
 
 def test_compiling_is_neither_a_slow_start_nor_a_hang(run_cases):

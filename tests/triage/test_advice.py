@@ -2,7 +2,8 @@ import string
 
 import pytest
 
-from pytest_vllm_repro.triage.advice import advice_for, advice_table
+from pytest_vllm_repro.triage.advice import advice_for
+from pytest_vllm_repro.verdict.remedy import advice_table
 from tests.logs import samples
 from tests.logs.samples import read_text
 
