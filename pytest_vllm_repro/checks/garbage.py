@@ -4,11 +4,11 @@ NaN logits make the sampler pick one token for ever, usually id 0, which many vo
 Small healthy models also repeat themselves, but in words and phrases, so those loops are left alone.
 """
 
-import time
 from collections import deque
 
 import httpx
 
+from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.guest.replay.rules import answers, garbage_in
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind
 
@@ -16,13 +16,11 @@ from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind
 _TELLING_BYTES = 256
 
 _judged: deque[int] = deque(maxlen=1000)
-_last_judged = float("-inf")
 
 
 def assert_no_garbage(reply: httpx.Response) -> None:
     """Raises the `Garbage` symptom if an answer in this completion or chat reply is degenerate."""
-    global _last_judged
-    _last_judged = time.monotonic()
+    note_values_read()
     reply.raise_for_status()
     _judged.append(hash(reply.content[:_TELLING_BYTES]))
     if garbage := garbage_in(reply.json()):
@@ -30,11 +28,6 @@ def assert_no_garbage(reply: httpx.Response) -> None:
     # Silence must not pass: in some vocabularies token 0 is a special one, which prints as nothing.
     if not any(answers(reply.json())):
         raise AssertionError(f"the reply has no text to judge: {reply.text[:300]}")
-
-
-def judged_answers_since(moment: float) -> bool:
-    """A test that judges answers needs true values. The call is noted, as a reply may be any client's."""
-    return _last_judged >= moment
 
 
 def was_judged(reply: bytes) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import httpx
 
+from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.guest.replay.endpoint import Stream
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.text import one_line
@@ -62,6 +63,7 @@ def reply_differences(
     request = request if isinstance(request, dict) else {}
     found = [_changed_prompt(old, new)]
     if values and not found[0] and old.status < 300:
+        note_values_read()
         found = [
             _changed_answer(request, old, new) or _changed_vectors(old, new) or _changed_scores(old, new)
         ]

@@ -7,6 +7,7 @@ import httpx
 
 from pytest_vllm_repro.engine.client import metric_value
 from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.engine.values import note_metric_read
 from pytest_vllm_repro.guest.replay.endpoint import Endpoint
 from pytest_vllm_repro.support.errors import BadInput
 
@@ -41,10 +42,11 @@ class Engine(Endpoint):
         return self._server.client.headers
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        return self._server.post(path, method=method, **options)
+        return self._server.for_test(self._server.post(path, method=method, **options))
 
     def metric(self, name: str) -> float:
         """A sample from `/metrics`, summed over its labels. An unknown name is a `LookupError`."""
+        note_metric_read(name)
         return metric_value(self._server.client.get("/metrics", timeout=30).text, name)
 
     def stop(self) -> None:

@@ -2,14 +2,16 @@
 
 import os
 import re
-import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from pytest_vllm_repro.engine import vllm_signs
 from pytest_vllm_repro.engine.client import Client
+from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
 from pytest_vllm_repro.hardware.device import Device
@@ -25,6 +27,13 @@ _LAST_WORDS = re.compile(
     rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
     rb"|[\w.]*EngineDeadError: |(?P<ended>" + ENDED.encode() + rb"))"
 )
+
+
+class _EndedScript(subprocess.CompletedProcess[str]):
+    def __getattribute__(self, name: str) -> Any:
+        if name == "stdout":  # It may hold whatever the model generated.
+            note_values_read()
+        return super().__getattribute__(name)
 
 
 class Script:
@@ -56,11 +65,15 @@ class Script:
         words = [str(model_folder / word) if word in self._models else word for word in self.launch.args]
         return [str(model_folder.with_name("progress")), str(self.file.path), *words]
 
+    def ended_with(self, log: str) -> subprocess.CompletedProcess[str]:
+        """Return what a test gets once the script has ended well."""
+        return _EndedScript([self.file.path, *self.launch.args], 0, log.replace(f"\n{ENDED}\n", ""), "")
+
     def env(self, platform: str) -> dict[str, str]:
         return {**self._server.env(platform), "PYTHONPATH": str(RUNNER_DIR)}
 
     def is_vital(self, child: Exit) -> bool:
-        return self._server.is_vital(child) and child.code not in (None, 0, -signal.SIGTERM)
+        return vllm_signs.is_vital_to_script(child)
 
     def api_key(self, environment: Mapping[str, str]) -> None:
         return None

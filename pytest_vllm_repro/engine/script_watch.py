@@ -1,7 +1,6 @@
 """Watches a script. It may start and stop engines as it likes, and has to end with status 0."""
 
 import re
-import time
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +9,8 @@ from pytest_vllm_repro.engine.death import DeathWatch
 from pytest_vllm_repro.engine.watch import Watch
 from pytest_vllm_repro.guest.replay.progress import ScriptProgress
 from pytest_vllm_repro.logs.cause import Cause, Frame
-from pytest_vllm_repro.process.tree import TICK, Exit
-from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, Phase
+from pytest_vllm_repro.process.tree import Exit
+from pytest_vllm_repro.verdict.faults import Fault, FaultKind, Phase
 
 
 class ScriptDeathWatch(DeathWatch):
@@ -88,17 +87,6 @@ class ScriptDeathWatch(DeathWatch):
 class ScriptWatch(Watch):
     death: ScriptDeathWatch
     _death_type = ScriptDeathWatch
-
-    def wait_until_ended(self) -> None:
-        """Raises EngineFault unless it ends well."""
-        while True:
-            has_ended = self.death.end is not None
-            self.look()
-            if fault := self._first_fault.fault:
-                raise EngineFault(fault)
-            if has_ended:
-                return
-            time.sleep(TICK)
 
     def _is_overdue(self) -> bool:
         self._compile.sample()

@@ -13,6 +13,7 @@ import httpx
 from pytest_vllm_repro.engine.client import Client
 from pytest_vllm_repro.engine.program import Program
 from pytest_vllm_repro.engine.stall import StallWatch
+from pytest_vllm_repro.engine.values import watched
 from pytest_vllm_repro.engine.watch import Watch
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.process.launcher import Running
@@ -46,6 +47,10 @@ class Server:
             raise BadInput("this engine was stopped; start another with vllm_serve")
         self.raise_any_fault()
         return self._await(self.client.start_post(path, **httpx_kwargs))
+
+    def for_test(self, reply: httpx.Response) -> httpx.Response:
+        """Return the reply as a test gets it. Where its values may be untrue, it tells when they are read."""
+        return watched(reply) if self.watch.lease.devices[0].simulated else reply
 
     @contextmanager
     def checking(self, name: str, **options: Any) -> Iterator[None]:

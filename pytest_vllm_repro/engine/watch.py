@@ -14,7 +14,7 @@ from pytest_vllm_repro.hardware.leases.lease import Lease
 from pytest_vllm_repro.process.launcher import Running
 from pytest_vllm_repro.process.tree import TICK, ProcessTree
 from pytest_vllm_repro.scenario.launch import Deadlines
-from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault, Phase
+from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault, Phase
 
 _COMPILE_FIX = "Run the test again, as what was compiled is kept; or use an official image."
 
@@ -60,6 +60,17 @@ class Watch:
                 return
             if self._lost_support() or self.death.is_dead() or self._lost_worker():
                 self._record(partial(self.death.diagnose, self.phase))
+
+    def wait_until_ended(self) -> None:
+        """Wait for a program that is meant to end. Raise EngineFault unless it ends well."""
+        while True:
+            has_ended = any(end.root for end in self._running.tree.exits())
+            self.look()
+            if fault := self._first_fault.fault:
+                raise EngineFault(fault)
+            if has_ended:
+                return
+            time.sleep(TICK)
 
     def end(self) -> None:
         """Faults after we begin stopping the engine are ignored."""

@@ -80,15 +80,13 @@ def vllm_script(
 ) -> Callable[..., subprocess.CompletedProcess[str]]:
     """`vllm_script(path, *args, env=None)` runs a script in the build, and returns once it has ended well."""
     from pytest_vllm_repro.engine.script import Script
-    from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
 
     def run(
         path: str | os.PathLike[str], *args: object, env: Mapping[str, object] | None = None
     ) -> subprocess.CompletedProcess[str]:
         beside = request.path.parent / path
         script = Script(beside if beside.exists() else path, args, env)
-        output = _vllm_trial.engines.run_script(script).replace(f"\n{ENDED}\n", "")
-        return subprocess.CompletedProcess([script.file.path, *script.launch.args], 0, output, "")
+        return script.ended_with(_vllm_trial.engines.run_script(script))
 
     return run
 

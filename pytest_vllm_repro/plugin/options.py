@@ -41,7 +41,7 @@ MARKERS = (
     "needs_vllm(releases, reason=None): skip on vLLM releases outside this range",
     "needs_flags(*flags): skip on builds whose `vllm serve` lacks these options",
     "needs_packages(*requirements): give the test's engines these extra packages",
-    "needs_values: this vLLM test checks what is generated; skip if a simulated card left a kernel unrun",
+    "needs_values: this vLLM test needs true values from a simulated card, though it reads none itself",
     "needs_timing: this vLLM test depends on a real card's speed; skip on simulated cards",
 )
 

@@ -18,7 +18,5 @@ class ScriptModule(pytest.Module):
             vllm_script(script.path)
 
         module = ModuleType(self.path.stem)
-        vars(module).update(
-            test_script=test_script, pytestmark=[pytest.mark.needs_values] * script.checks_values
-        )
+        vars(module).update(test_script=test_script)
         return module

@@ -15,6 +15,7 @@ from pytest_vllm_repro.engine.script import Script
 from pytest_vllm_repro.engine.script_watch import ScriptWatch
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
+from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.engine.watch import Watch
 from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.device import Device
@@ -71,9 +72,11 @@ class TrialEngines:
         cluster = (self.clusters or [self.cluster(1)])[-1] if "ray" in script.file.words else None
         if self.launcher.fork_servers and script.file.why_not_warm:
             self.notes.append(f"started cold: {script.file.why_not_warm}")
-        server = self._start(script, f"script-{len(self.servers) + 1}", cluster, None)
+        if script.file.checks_values:
+            note_values_read()
         self.given_paths |= dict.fromkeys(map(str, script.file.helpers), ".*")
-        assert isinstance(server.watch, ScriptWatch)
+        name, may_fork = f"script-{len(self.servers) + 1}", not script.file.why_not_warm
+        server = self._start(script, name, cluster, None, ScriptWatch, may_fork=may_fork)
         server.watch.wait_until_ended()
         server.has_served = True
         server.shut_down()
@@ -86,13 +89,20 @@ class TrialEngines:
             for rank, (name, program) in enumerate(programs.items())
         ]
 
-    def _start(self, program: Program, name: str, cluster: Cluster | None, devices: Devices) -> Server:
+    def _start(
+        self,
+        program: Program,
+        name: str,
+        cluster: Cluster | None,
+        devices: Devices,
+        watch_type: type[Watch] = Watch,
+        *,
+        may_fork: bool = True,
+    ) -> Server:
         command, port = self.command(program, name, cluster, devices)
         self.given_paths |= named_paths(program.launch)
-        may_fork = not (isinstance(program, Script) and program.file.why_not_warm)
         running, lease = self.launcher.start(command, may_fork=may_fork), self.launcher.lease
         client = Client(port, program.api_key(running.environment))
-        watch_type = ScriptWatch if isinstance(program, Script) else Watch
         watch = watch_type(program, running, lease, cluster or NoCluster(), self.first_fault, self.deadlines)
         server = Server(program, running, client, watch, self.first_fault)
         self.servers.append(server)

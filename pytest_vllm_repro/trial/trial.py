@@ -10,9 +10,9 @@ from typing import Self
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import Spec
-from pytest_vllm_repro.checks.garbage import judged_answers_since
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.engine.values import were_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware.simulated.report import Report
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
@@ -200,15 +200,23 @@ class Trial:
             self.opened.note_cold_children()
         if self.opened and self.opened.launcher.simulation:
             self.simulator_report = self.opened.launcher.simulation.report.read()
-            symptoms = self.plan.role.bug.symptoms if self.plan.role.bug else ()
-            needs_values = self.plan.needs_values or any(symptom.needs_values for symptom in symptoms)
             self._judgement = on_simulated_cards(
                 self.judgement,
                 self.simulator_report,
-                needs_values=needs_values or judged_answers_since(self._began),
+                needs_values=self.needs_values,
                 stacks="".join(server.watch.stacks for server in self.opened.servers),
             )
         return self.judgement
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether the test is about what the model computes: by its marker, its symptom or its reading."""
+        symptoms = self.plan.role.bug.symptoms if self.plan.role.bug else ()
+        return (
+            self.plan.needs_values
+            or any(symptom.needs_values for symptom in symptoms)
+            or were_values_read(self._began, self.opened.exchanges() if self.opened else ())
+        )
 
     def _without_fault(self) -> Judgement:
         if isinstance(self.ending, Unavailable):

@@ -217,6 +217,7 @@ class WrongAnswer(Symptom):
     """The engine lives, and an assertion of the body failed; `match` is searched in its message."""
 
     fault_kind = FaultKind.BODY
+    needs_values = True
     _: KW_ONLY
     match: str = ""
 
@@ -260,6 +261,7 @@ class ChangedReply(Symptom):
     """`assert_same_reply` failed; `match` is searched in its account of the difference."""
 
     fault_kind = FaultKind.CHANGED
+    needs_values = True
     _: KW_ONLY
     match: str | None = None
 

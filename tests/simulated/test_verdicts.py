@@ -69,7 +69,7 @@ def test_unrun_kernels_leave_only_what_needs_no_values(simulate):
             engine.complete("crash")
 
         def test_asserts(engine):
-            assert engine.complete("fine").json()["choices"][0]["text"] == "Paris"
+            assert engine.complete("fine").json()["usage"]["completion_tokens"] == 7
 
         @pytest.mark.needs_values
         @pytest.mark.parametrize("passes", [True, False])

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import httpx
 
+from .player import OWN_AGENT
 from .rules import EventScanner
 
 Reader = Callable[[httpx.Response], httpx.Response]
@@ -128,6 +129,7 @@ def loopback_client(url: str, headers: Mapping[str, str] | None = None) -> httpx
     # With no idle connection, none can be closed under a request, or be taken for a waiting one.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     # It is plain HTTP, and loading certificates would cost 20 ms.
+    headers = {"user-agent": OWN_AGENT, **(headers or {})}
     return httpx.Client(
         base_url=url, headers=headers, timeout=None, limits=limits, trust_env=False, verify=False
     )

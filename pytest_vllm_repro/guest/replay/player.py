@@ -19,6 +19,8 @@ OWN_MODEL = "<the engine's model>"
 """As the `model` of a body, it lets the request outlive a change of model."""
 EVIDENCE = "<the evidence folder>"
 """Begins the path of a file that the engine was given."""
+OWN_AGENT = "pytest-vllm-repro"
+"""The user agent of the clients that the plugin gives to a test."""
 
 Step = Mapping[str, Any]
 
@@ -42,7 +44,7 @@ class Reply:
 
 
 def send(step: Step, to: Address, folder: Path, on_data: Callable[[], None] = lambda: None) -> Reply:
-    body, headers = step.get("body"), {**to.headers, **step.get("headers", {})}
+    body, headers = step.get("body"), {"user-agent": OWN_AGENT, **to.headers, **step.get("headers", {})}
     if body is not None:
         headers.setdefault("content-type", "application/json")
         is_own = isinstance(body, dict) and body.get("model") == OWN_MODEL

@@ -113,7 +113,7 @@ class Pair(Endpoint):
         if reply.is_server_error:
             # The proxy's 502 is only the echo of a fault, and the first fault of either engine counts.
             self._servers[0].raise_any_fault()
-        return reply
+        return self._servers[1].for_test(reply)
 
     def transfers(self) -> int:
         """A count that grows whenever the consumer takes KV from the producer."""

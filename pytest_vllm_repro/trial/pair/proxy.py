@@ -9,6 +9,8 @@ from typing import Any
 
 import httpx
 
+from pytest_vllm_repro.engine.values import note_values_read
+from pytest_vllm_repro.guest.replay.player import OWN_AGENT
 from pytest_vllm_repro.support.errors import ReproError
 from pytest_vllm_repro.verdict.faults import EngineFault
 
@@ -36,6 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         reply = self._reply()
+        if reply.is_success and self.headers.get("User-Agent") != OWN_AGENT:
+            note_values_read()
         with suppress(ConnectionError):  # The client gave up.
             self.send_response(reply.status_code)
             self.send_header("Content-Type", reply.headers.get("Content-Type", "application/json"))
