@@ -47,8 +47,8 @@ class Script:
     ) -> None:
         self.file = read_script(path)
         self.model = self.file.path.name
-        self._models = {each.name: each for each in args if isinstance(each, GeneratedModel)}
-        words = [each.name if isinstance(each, GeneratedModel) else each for each in args]
+        self.models = {arg.name: arg for arg in args if isinstance(arg, GeneratedModel)}
+        words = [arg.name if isinstance(arg, GeneratedModel) else arg for arg in args]
         self.launch = Launch(str(self.file.path), checked_args(words), env=checked_env(env), is_script=True)
         self.launch.without_secrets()
         # The same defaults as for a server of such a model.
@@ -56,13 +56,13 @@ class Script:
             name for name in ("kv_cache_memory_bytes", "enforce_eager") if name in self.file.words
         ]
         flags: dict[str, bool] = {"enforce_eager": False, **dict.fromkeys(named, True)}
-        self._server = VllmServe(Launch(next(iter(self._models.values()), self.model), flags=flags))
+        self._server = VllmServe(Launch(next(iter(self.models.values()), self.model), flags=flags))
 
     def args(self, model_folder: Path, devices: Sequence[Device], defaults: dict[str, Any]) -> list[str]:
         """The first is for the runner alone."""
-        for name, model in self._models.items():
+        for name, model in self.models.items():
             model.write(model_folder / name)
-        words = [str(model_folder / word) if word in self._models else word for word in self.launch.args]
+        words = [str(model_folder / word) if word in self.models else word for word in self.launch.args]
         return [str(model_folder.with_name("progress")), str(self.file.path), *words]
 
     def ended_with(self, log: str) -> subprocess.CompletedProcess[str]:

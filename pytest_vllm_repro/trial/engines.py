@@ -10,6 +10,7 @@ from pytest_vllm_repro.clusters.cluster import CPU_NOTE, Cluster, NoCluster
 from pytest_vllm_repro.clusters.private import PrivateCluster
 from pytest_vllm_repro.engine.client import Client
 from pytest_vllm_repro.engine.engine import Engine
+from pytest_vllm_repro.engine.model_checks import prepare_model
 from pytest_vllm_repro.engine.program import Program
 from pytest_vllm_repro.engine.script import Script
 from pytest_vllm_repro.engine.script_watch import ScriptWatch
@@ -72,6 +73,9 @@ class TrialEngines:
         cluster = (self.clusters or [self.cluster(1)])[-1] if "ray" in script.file.words else None
         if self.launcher.fork_servers and script.file.why_not_warm:
             self.notes.append(f"started cold: {script.file.why_not_warm}")
+        for model in script.models.values():
+            # A script's options are not known, so it may well ask for no images or sounds.
+            prepare_model(Launch(model, flags={"language_model_only": True}), self.launcher)
         if script.file.checks_values:
             note_values_read()
         self.given_paths |= dict.fromkeys(map(str, script.file.helpers), ".*")
@@ -99,6 +103,7 @@ class TrialEngines:
         *,
         may_fork: bool = True,
     ) -> Server:
+        prepare_model(program.launch, self.launcher)
         command, port = self.command(program, name, cluster, devices)
         self.given_paths |= named_paths(program.launch)
         running, lease = self.launcher.start(command, may_fork=may_fork), self.launcher.lease

@@ -34,6 +34,7 @@ ERRORS = {
     "nvcc-too-old": ("nvcc fatal : Unsupported gpu architecture 'compute_120a'", "", "CUDA_HOME"),
     "no-nvcc": ("Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist", "", "CUDA_HOME"),
     "no-compiler": ("Failed to find C compiler. Please specify via CC", "", "build-essential"),
+    "kernel-not-downloaded": ("Failed to load cubin: fmha.cubin", "", "download-kernels"),
     "mismatched-torch": ("/opt/vllm/_C.abi3.so: undefined symbol: _ZN3c10", "", "It is _C.abi3.so"),
     "no-gpu-visible": ("Failed to infer device type, please set", "", "--gpus all"),
     "missing-library": ("libcudart.so.12: cannot open shared object file", "", "libcudart.so.12 is not"),
