@@ -19,13 +19,19 @@ CUDA_12 = "cuda12"
 def host_variant() -> str:
     chosen = os.environ.get(VARIANT_SETTING)
     if not chosen:
-        return _detected_variant()
+        found = _detected_variant()
+        return DEFAULT_CUDA if found == CUDA_12 and uses_cuda_compatibility() else found
     if not re.fullmatch(r"cpu|cuda(12)?|cu\d+|rocm\d*", chosen):
         raise BadInput(
             f"{chosen!r} is not a variant of vLLM's wheels. Set {VARIANT_SETTING} to cpu, cuda, cuda12, "
             "rocm, or a name from vLLM's wheel index such as cu129."
         )
     return chosen
+
+
+def uses_cuda_compatibility() -> bool:
+    """Return whether vLLM is told to load cuda-compat, with which a driver runs a newer CUDA than its own."""
+    return os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true")
 
 
 def is_arm() -> bool:

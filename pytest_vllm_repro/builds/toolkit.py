@@ -6,15 +6,17 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
 from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.host import uses_cuda_compatibility
 from pytest_vllm_repro.builds.versions import variant_of
 from pytest_vllm_repro.hardware import cpu
+from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.support.errors import Blocked
 
 NVCC_FIX = (
@@ -89,17 +91,30 @@ def host_toolkit() -> Toolkit | None:
     return _named_toolkit() or next(filter(None, map(_toolkit_at, [*homes, Path(_DEFAULT_HOME)])), None)
 
 
-def toolkit_problems(build: Build, driver_cuda: str | None) -> Iterator[str]:
-    """What would block this build's engines on a real card. `driver_cuda` is the driver's newest CUDA."""
+def toolkit_problems(build: Build, driver_cuda: str | None, devices: Sequence[Device] = ()) -> Iterator[str]:
+    """Yield what would block this build's engines on real cards. `driver_cuda` is the driver's newest."""
     if build.platform != "cuda" or build.image:
         return
-    label, toolkit, wheel = build.spec.label, find_toolkit(build), _wheel_cuda(build)
     driver = Version(driver_cuda) if driver_cuda else None
-    if driver and wheel and driver < wheel and not _uses_compatibility_package():
-        what = "no engine starts" if driver.major < wheel.major else "kernels such as Marlin's do not load"
-        yield f"{label} is built with CUDA {wheel} and the driver runs {driver}, so {what}. {DRIVER_FIX}"
-    if "flashinfer-python" in build.packages and (unfit := _why_unfit(toolkit, build, driver)):
-        yield f"{label} cannot compile FlashInfer's kernels: {unfit}. {NVCC_FIX}"
+    if problem := _driver_problem(build, driver, devices):
+        yield problem
+    if "flashinfer-python" in build.packages and (unfit := _why_unfit(find_toolkit(build), build, driver)):
+        yield f"{build.spec.label} cannot compile FlashInfer's kernels: {unfit}. {NVCC_FIX}"
+
+
+def _driver_problem(build: Build, driver: Version | None, devices: Sequence[Device]) -> str | None:
+    wheel = _wheel_cuda(build)
+    if not (driver and wheel and driver < wheel) or uses_cuda_compatibility():
+        return None
+    what = "kernels such as Marlin's do not load"
+    if driver.major < wheel.major:
+        what = "no engine starts"
+    elif any((device.capability or "").startswith("12.") for device in devices):
+        # FlashAttention 2 is the default there, and the wheel has it only as PTX for the driver to compile.
+        what = "default attention does not load, nor do kernels such as Marlin's"
+    return (
+        f"{build.spec.label} is built with CUDA {wheel} and the driver runs {driver}, so {what}. {DRIVER_FIX}"
+    )
 
 
 def _why_unfit(toolkit: Toolkit | None, build: Build, driver: Version | None) -> str | None:
@@ -170,7 +185,3 @@ def _wheel_cuda(build: Build) -> Version | None:
         if default := re.search(r'VLLM_MAIN_CUDA_VERSION: str = "(\d+\.\d+)"', settings):
             return Version(default[1])
     return _runtime_version(build)
-
-
-def _uses_compatibility_package() -> bool:
-    return os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true")

@@ -9,6 +9,7 @@ from pytest_vllm_repro.builds.cache.prune import prune as prune_builds
 from pytest_vllm_repro.builds.install import check_spec, ensure_build
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.builds.toolkit import toolkit_problems
+from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.inventory import inventory
 from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
 from pytest_vllm_repro.support.errors import BadInput, Blocked
@@ -44,7 +45,7 @@ def install(
 ) -> None:
     """Install builds now, so that tests need no network later. Exits 1 if any is blocked."""
     cards = list(map(parse_simulated, simulate or ()))
-    driver_cuda = None if cards else inventory().cuda
+    found = Inventory() if cards else inventory()
     parsed = list(dict.fromkeys(parse_spec(text, simulated=bool(cards)) for text in specs))
     for spec in parsed:
         check_spec(spec)
@@ -60,7 +61,7 @@ def install(
         report.append(build.to_json() | {"state": "ready", "python": str(build.python), "notes": build.notes})
         for note in build.notes:
             say(f"{spec.label}: {note}")
-        for problem in toolkit_problems(build, driver_cuda) if driver_cuda else ():
+        for problem in toolkit_problems(build, found.cuda, found.devices) if found.cuda else ():
             say(problem)
         if not as_json:
             print(f"{spec.label}: ready ({build.version}, {build.platform}) at {build.python}", flush=True)

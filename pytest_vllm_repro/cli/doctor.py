@@ -104,7 +104,7 @@ def _cuda_problems(found: Inventory, installed: list[InstalledBuild]) -> Iterato
     for each in installed:
         if each.manifest:
             yield from toolkit_problems(
-                each.entry.build(Spec(Kind.PACKAGE, each.label), each.manifest), found.cuda
+                each.entry.build(Spec(Kind.PACKAGE, each.label), each.manifest), found.cuda, found.devices
             )
 
 

@@ -10,6 +10,7 @@ from pytest_vllm_repro.cli.bisect import bisect
 from pytest_vllm_repro.cli.builds import builds
 from pytest_vllm_repro.cli.cases import cases
 from pytest_vllm_repro.cli.doctor import doctor
+from pytest_vllm_repro.cli.exec import exec_command
 from pytest_vllm_repro.cli.hunt import hunt
 from pytest_vllm_repro.cli.matrix import matrix
 from pytest_vllm_repro.cli.qualify import qualify
@@ -31,6 +32,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(run)
 for command in (cases, doctor, matrix, bisect, verify, triage, reduce, qualify, hunt):
     app.command()(command)
+app.command("exec", context_settings={"allow_interspersed_args": False})(exec_command)
 app.add_typer(builds, name="builds")
 
 

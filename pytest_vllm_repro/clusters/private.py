@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from pytest_vllm_repro.builds.installer.dependencies import ray_requirement
 from pytest_vllm_repro.clusters import worker_signs
 from pytest_vllm_repro.clusters.cluster import (
     CPU_PLUGIN,
@@ -42,7 +43,7 @@ class PrivateCluster(Cluster):
         check_nodes(launcher, nodes)
         if "ray" not in launcher.build.packages and launcher.build.image:
             # vLLM's images have had no Ray since 0.18.
-            launcher.add_package("ray[cgraph]" if launcher.build.platform == "cuda" else "ray")
+            launcher.add_package(ray_requirement(launcher.build.platform, launcher.build.release))
             launcher.lease.notes.append(
                 "the image has no Ray, so one of the image's date was mounted into it"
             )

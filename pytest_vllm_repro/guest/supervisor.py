@@ -5,7 +5,8 @@ told to stop with SIGTERM. It holds the lease's locks, which it inherited, until
 
 A plan is a dict: `journal` (a saved Journal's path), `events` (a file that gets one JSON line for
 the start and for each exit), `log`, `owners` (pairs of pid and start time; the tree ends with any
-of them), and what `start` needs: for `spawn_root`, `argv`, `env` and `cwd`.
+of them), and what `start` needs: for `spawn_root`, `argv`, `env`, `cwd` and perhaps `terminal`
+(the descriptors of the root's three `streams`, and the process `group` that it joins).
 """
 
 from __future__ import annotations
@@ -42,26 +43,26 @@ def main() -> None:
 
 
 def spawn_root(plan: dict[str, Any]) -> int:
-    """Starts the root in a session of its own, with none of the supervisor's descriptors."""
+    """Start the root, on a terminal or else in a session of its own, without the supervisor's descriptors."""
     for name in procfs.listing("/proc/self/fd"):
         with contextlib.suppress(OSError):
             os.set_inheritable(int(name), False)
     if plan["cwd"]:
         os.chdir(plan["cwd"])
     os.environ["PATH"] = plan["env"].get("PATH", os.defpath)
-    return os.posix_spawnp(
-        plan["argv"][0],
-        plan["argv"],
-        plan["env"],
-        file_actions=[
+    placement: dict[str, Any]
+    if terminal := plan.get("terminal"):
+        streams = [(os.POSIX_SPAWN_DUP2, stream, at) for at, stream in enumerate(terminal["streams"])]
+        placement = {"file_actions": streams, "setpgroup": terminal["group"]}
+    else:
+        to_log = [
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
             (os.POSIX_SPAWN_OPEN, 1, plan["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666),
             (os.POSIX_SPAWN_DUP2, 1, 2),
-        ],
-        setsid=True,
-        setsigmask=(),
-        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-    )
+        ]
+        placement = {"file_actions": to_log, "setsid": True}
+    placement |= {"setsigmask": (), "setsigdef": (signal.SIGPIPE, signal.SIGXFSZ)}
+    return os.posix_spawnp(plan["argv"][0], plan["argv"], plan["env"], **placement)
 
 
 def supervise(plan: dict[str, Any], start: Callable[[dict[str, Any]], int]) -> None:
@@ -103,6 +104,7 @@ class _Watch:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit codes are thrown away.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._stop)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if not self._wanted():
             return
         self._judged = set(procfs.pids())

@@ -25,6 +25,7 @@ _PER_TREE = frozenset({"TMPDIR", TOKEN_VARIABLE, SIMULATOR_STATE})
 _PER_CLUSTER = frozenset({"RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_TMPDIR", "no_grpc_proxy"})
 # By the loader, the interpreter and native libraries, where no look-up can be seen.
 _READ_AT_LOAD = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_")
+_LIBRARY_PATH = "LD_LIBRARY_PATH"
 _WORKER_SETTING = re.compile(r"""os\.environ\[["']((?:KMP|TORCHINDUCTOR)_\w+)["']\] = ["']([\w,]*)["']""")
 # NVML opens /dev/nvidiactl too, and is harmless. These are opened by cuInit and hipInit.
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")
@@ -64,13 +65,20 @@ class Preloaded:
         had = {
             name: value.replace(self._before["TMPDIR"], env.get("TMPDIR", "")) for name, value in had.items()
         }
-        return [name for name in differences(had, env) if name in self.read or name.startswith(_READ_AT_LOAD)]
+        late = [name for name in differences(had, env) if name in self.read or name.startswith(_READ_AT_LOAD)]
+        # The loader has not seen a folder that the imports themselves added, as vLLM does for cuda-compat.
+        unseen = _library_folders(env) - _library_folders(self._before)
+        return sorted({*late, _LIBRARY_PATH}) if unseen else late
 
     def too_late_for_outsider(self, env: Mapping[str, str]) -> list[str]:
         """The same for a Ray worker, which may have each variable as it was before the imports, or after."""
         return [
             name for name in self.too_late_for(env, worker=False) if env.get(name) != self._before.get(name)
         ]
+
+
+def _library_folders(env: Mapping[str, str]) -> set[str]:
+    return set(filter(os.path.isdir, env.get(_LIBRARY_PATH, "").split(os.pathsep)))
 
 
 def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:

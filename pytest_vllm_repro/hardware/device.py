@@ -25,6 +25,8 @@ class Device:
     architecture: str | None = None  # "sm_90", "gfx942"
     mig: bool = False
     simulated: bool = False
+    # How vLLM can be pointed at it. A host's only slice needs no name, and many slices have none that works.
+    named_by: Literal["index", "uuid", "default"] | None = "index"
 
     @property
     def label(self) -> str:

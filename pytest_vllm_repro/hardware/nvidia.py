@@ -53,12 +53,13 @@ class _Card:
     devices: tuple[Device, ...] = ()  # itself, or its MIG slices
     lost: str | None = None
     old_slice_names: tuple[str, ...] = ()  # MIG-<GPU's UUID>/<GPU instance>/<compute instance>
+    slots: tuple[int, ...] = ()  # NVML's index of each slice, which counts within the card
 
 
 def survey() -> Inventory:
     try:
         pynvml.nvmlInit()
-        cards = _cards()
+        cards = _with_slices_named(_cards())
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return Inventory()
@@ -130,7 +131,7 @@ def _card(index: int, uuid: str, handle: Any) -> _Card:
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
         _handles[uuid] = handle
         return _Card(uuid, (whole,))
-    slices, old_names = [], []
+    slices, old_names, slots = [], [], []
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         if (part := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)) is None:
             continue
@@ -139,8 +140,24 @@ def _card(index: int, uuid: str, handle: Any) -> _Card:
         slices.append(replace(whole, uuid=part_uuid, name=part_name, memory_gib=_total_gib(part), mig=True))
         instance = _optional(pynvml.nvmlDeviceGetGpuInstanceId, part)
         old_names.append(f"MIG-{uuid}/{instance}/{_optional(pynvml.nvmlDeviceGetComputeInstanceId, part)}")
+        slots.append(slot)
         _handles[part_uuid], _xids[part_uuid] = part, _xids[uuid]
-    return _Card(uuid, tuple(slices), old_slice_names=tuple(old_names))
+    return _Card(uuid, tuple(slices), old_slice_names=tuple(old_names), slots=tuple(slots))
+
+
+def _with_slices_named(cards: list[_Card]) -> list[_Card]:
+    """vLLM takes a slice's index for a GPU's, and asks that GPU what it is. So there must be one alike."""
+    capabilities = [card.devices[0].capability if card.devices else None for card in cards]
+
+    def named(part: Device, slot: int) -> Device:
+        if len(cards) == len(cards[0].devices) == 1:
+            return replace(part, named_by="default")
+        return replace(part, named_by="uuid" if capabilities[slot : slot + 1] == [part.capability] else None)
+
+    return [
+        replace(card, devices=tuple(map(named, card.devices, card.slots))) if card.slots else card
+        for card in cards
+    ]
 
 
 def _visible(cards: list[_Card], wanted: str | None) -> list[_Card]:

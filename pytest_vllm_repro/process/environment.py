@@ -57,6 +57,11 @@ def inherited_environment() -> dict[str, str]:
     }
 
 
+def left_out_for_engines() -> dict[str, str]:
+    inherited = inherited_environment()
+    return {name: value for name, value in os.environ.items() if name not in inherited}
+
+
 def merge(*layers: dict[str, str]) -> dict[str, str]:
     """Later layers win, except that search paths are put in front of one another."""
     merged: dict[str, str] = {}

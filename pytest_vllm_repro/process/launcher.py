@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build, digest
 from pytest_vllm_repro.builds.installer.extras import ensure_extras
-from pytest_vllm_repro.builds.toolkit import toolkit_env
+from pytest_vllm_repro.builds.toolkit import toolkit_env, toolkit_problems
 from pytest_vllm_repro.hardware.leases.lease import Lease
 from pytest_vllm_repro.models.generated import NO_VALUES_FILE
 from pytest_vllm_repro.process.container.environment import container_environment
@@ -21,6 +21,7 @@ from pytest_vllm_repro.process.warm.fork_servers import ForkServers, WarmTree
 from pytest_vllm_repro.support.paths import cache_dir, replace_file
 
 _FOR_IMAGES = ("TMPDIR", "PYTHONPATH")
+_said: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,15 @@ class Launcher:
 
     def __post_init__(self) -> None:
         self.folder = scratch_dir(self.lease)
+        if self.lease.driver_cuda:
+            self._warn_of_the_host()
+
+    def _warn_of_the_host(self) -> None:
+        """Say once in a run, before the first engine, what this host lacks for the build."""
+        for problem in toolkit_problems(self.build, self.lease.driver_cuda, self.lease.devices):
+            if problem not in _said:
+                _said.add(problem)
+                self.progress(f"warning: {problem}.")
 
     def add_package(self, requirement: str) -> None:
         """For whatever is started from now on."""

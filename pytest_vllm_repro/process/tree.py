@@ -112,7 +112,9 @@ class ProcessTree:
                 stderr=log,
                 env=survivor_env(),
                 pass_fds=descriptors,
-                start_new_session=True,
+                # A command can join our process group only from within our session.
+                start_new_session="terminal" not in plan,
+                process_group=0 if "terminal" in plan else None,
             )
         self._supervisor = _identity(self._child.pid)
         assert self._child.stdin

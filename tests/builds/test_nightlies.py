@@ -164,7 +164,7 @@ def test_a_full_hash_needs_no_repository(upstream):
         ("cuda12", "0.19.0", "0.19.0"),
         ("cuda12", "0.21.0", "0.21.0+cu129"),
         ("cpu", "0.21", "0.21.0+cpu"),
-        ("rocm", "v0.21.0", "0.21.0+rocm721"),
+        ("rocm", "v0.21.0", "0.21.0+rocm101"),
         ("cuda", "0.21.0+cpu", "0.21.0+cpu"),
     ],
 )
@@ -172,7 +172,7 @@ def test_a_release_is_the_wheel_for_this_host(upstream, monkeypatch, variant, re
     monkeypatch.setenv(VARIANT, variant)
     upstream.publish("vllm", "0.19.0")
     upstream.publish("vllm", "0.21.0")
-    for each in ("cpu", "cu129", "rocm721"):
+    for each in ("cpu", "cu129", "rocm100", "rocm101", "rocm721"):
         upstream.publish_build("0.21.0", f"0.21.0+{each}", variant=each)
 
     source = release_source(parse_spec(release))
@@ -186,6 +186,8 @@ def test_a_cuda_12_driver_never_gets_a_cuda_13_wheel(upstream, monkeypatch):
     upstream.publish_commit("a" * 40, base="0.10.1.dev3", variant=None, layout="old")
     upstream.publish_commit("b" * 40, base="0.33.1rc1.dev3", variant=None)
     assert (has_wheel("a" * 40), has_wheel("b" * 40)) == (True, False)
+    with pytest.raises(Blocked, match="needs NVIDIA driver 580"):
+        install("0.36.0")
 
 
 def test_a_rocm_release_gets_the_torch_that_lies_beside_it(upstream, monkeypatch):

@@ -112,6 +112,13 @@ def test_the_variant_follows_the_devices_and_the_driver(monkeypatch, vendor, cud
     assert host._detected_variant.__wrapped__() == variant
 
 
+def test_cuda_compat_lets_a_cuda_12_driver_have_the_default_wheel(monkeypatch):
+    monkeypatch.delenv(host.VARIANT_SETTING, raising=False)
+    monkeypatch.setattr(host, "_detected_variant", lambda: "cuda12")
+    monkeypatch.setenv("VLLM_ENABLE_CUDA_COMPATIBILITY", "1")
+    assert host.host_variant() == "cuda"
+
+
 def test_an_unknown_variant_is_bad_input(monkeypatch):
     monkeypatch.setenv(host.VARIANT_SETTING, "gpu")
     with pytest.raises(BadInput, match="cpu, cuda, cuda12"):

@@ -8,6 +8,7 @@ from pytest_vllm_repro.builds import toolkit
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.builds.toolkit import toolkit_env, toolkit_problems
+from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
 
 
 def touch(folder, *names, text=""):
@@ -95,6 +96,11 @@ def test_problems_are_known_beforehand(cuda_build, tmp_path, nvcc, driver, probl
     if nvcc:
         make_toolkit(tmp_path / "host", nvcc)
     assert problem in next(toolkit_problems(cuda_build(12), driver))
+
+
+def test_on_rtx_blackwell_an_older_driver_cannot_load_default_attention(cuda_build):
+    cards = parse_simulated("gb10").inventory().devices
+    assert "default attention does not load" in next(toolkit_problems(cuda_build(12), "12.8", cards))
 
 
 def test_the_compatibility_package_excuses_an_old_driver(cuda_build, monkeypatch):

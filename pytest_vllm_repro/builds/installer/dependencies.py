@@ -23,6 +23,7 @@ TORCH_SETTING = "PYTEST_VLLM_REPRO_TORCH_INDEX"
 _TORCH_INDEX = "https://download.pytorch.org/whl"
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec")
 _FIRST_ARM_TORCH_WITH_CUDA = Version("2.11")  # on PyPI
+_FIRST_WITHOUT_COMPILED_GRAPHS = Version("0.33")
 
 
 @dataclass
@@ -49,6 +50,12 @@ def requirements_of(distribution: Distribution, extras: Sequence[str], python: s
     return wanted
 
 
+def ray_requirement(platform: Platform, version: Version | None) -> str:
+    """Ray's compiled graphs need CuPy for NCCL, and only vLLM's older Ray executor uses them."""
+    may_use_graphs = version is None or version < _FIRST_WITHOUT_COMPILED_GRAPHS
+    return "ray[cgraph]" if platform == "cuda" and may_use_graphs else "ray"
+
+
 def install_dependencies(
     python: Path,
     requirements: list[Requirement],
@@ -60,8 +67,7 @@ def install_dependencies(
     resolution = Resolution(find_links=list(source.find_links))
     if not source.find_links:
         _choose_torch(requirements, source, platform, resolution)
-    # Compiled graphs need CuPy only for NCCL.
-    lines = [*map(str, requirements), "ray[cgraph]" if platform == "cuda" else "ray"]
+    lines = [*map(str, requirements), ray_requirement(platform, source.version)]
     lines += [f"--find-links {page}" for page in resolution.find_links]
     for date in _dates_to_try(source):
         when = date or "today"

@@ -26,6 +26,10 @@ _FIRST_CUDA_13_RELEASE = Version("0.20")
 _COMMITS_TO_TRY = 400
 _LOOKUPS_AT_ONCE = 16
 _STALE = timedelta(days=7)
+_DRIVER_FIX = (
+    "The wheel for CUDA 13 needs NVIDIA driver 580 or later. Update the driver, or use 0.32.0, the last "
+    "release for CUDA 12. On a data-centre card, cuda-compat and VLLM_ENABLE_CUDA_COMPATIBILITY=1 work too."
+)
 
 
 def has_wheel(commit_hash: str, variant: str | None = None) -> bool:
@@ -131,7 +135,8 @@ def _newest(variant: str) -> tuple[str, Wheel]:
     default = find_wheel("nightly", host.DEFAULT_CUDA) if variant != host.DEFAULT_CUDA else None
     if default and default.uploaded and wheel.uploaded and elapsed(wheel.uploaded, default.uploaded) > _STALE:
         day = wheel.uploaded[:10]
-        raise Blocked(f"vLLM has built no {variant} nightly since {day}. For that one, name nightly@{day}.")
+        stale = f"vLLM has built no {variant} nightly since {day}. For that one, name nightly@{day}."
+        raise Blocked(f"{stale} {_DRIVER_FIX}" if variant == host.CUDA_12 else stale)
     if in_path := re.search(r"/([0-9a-f]{40})/", wheel.url):
         return in_path[1], wheel
     commit = commit_of(wheel.version) or f"v{wheel.version.public}"
@@ -154,7 +159,6 @@ def _on_pypi() -> list[Wheel]:
 
 
 def _no_wheel(what: str, variant: str) -> str:
-    return (
-        f"vLLM's wheel index has no {variant} wheel of {what} for this host. "
-        f"Name another build, or another variant in {host.VARIANT_SETTING}."
-    )
+    other = f"Name another build, or another variant in {host.VARIANT_SETTING}."
+    fix = _DRIVER_FIX if variant == host.CUDA_12 else other
+    return f"vLLM's wheel index has no {variant} wheel of {what} for this host. {fix}"

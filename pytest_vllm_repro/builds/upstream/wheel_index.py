@@ -5,6 +5,7 @@ which lists wheels whether they were built or not.
 """
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urljoin
@@ -50,12 +51,21 @@ def _folders(ref: str, variant: str) -> list[tuple[str, bool]]:
     default = f"{_root()}/{ref}/"
     if variant == "rocm":
         pages = _subfolders(f"{_root()}/rocm/{ref}/")
-        return [(page, False) for page in pages if web.last_segment(page).startswith("rocm")]
+        # The index lists every variant that was ever published, and a retired one keeps its last wheel.
+        found = {page: _rocm_version(page) for page in pages if web.last_segment(page).startswith("rocm")}
+        return [(page, False) for page in sorted(found, key=found.__getitem__, reverse=True)]
     if variant.startswith("rocm"):
         return [(f"{_root()}/rocm/{ref}/{variant}/", False)]
     if variant == DEFAULT_CUDA:
         return [(default, True)]
     return [(f"{default}{'cu129' if variant == CUDA_12 else variant}/", False), (default, True)]
+
+
+def _rocm_version(page: str) -> tuple[int, str]:
+    """Return the major version and the other digits: rocm721 is 7.2.1, and rocm101 is 10.1."""
+    digits = re.sub(r"\D", "", web.last_segment(page)) or "0"
+    width = 2 if digits[0] in "1234" else 1
+    return int(digits[:width]), digits[width:]
 
 
 def _subfolders(page: str) -> list[str]:

@@ -37,6 +37,8 @@ class Lease:
         self.on_release = ExitStack()
         self._ticket = ticket
         self.cpu_env = cpu_env
+        self.driver_cuda: str | None = None
+        """The newest CUDA that the driver runs, if the devices are this host's own NVIDIA cards."""
         self._guard = start_lease_guard(ticket.folder, descriptors)
 
     @property
@@ -50,7 +52,11 @@ class Lease:
             return dict(self.cpu_env)
         # Indices, because vLLM before 0.24 calls int() on them. A MIG slice has none.
         chosen = self.devices if devices is None else devices
-        visible = ",".join(device.uuid if device.mig else str(device.index) for device in chosen)
+        if self.devices[0].named_by == "default" and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return {}
+        visible = ",".join(
+            device.uuid if device.named_by == "uuid" else str(device.index) for device in chosen
+        )
         if self.devices[0].vendor == "nvidia":
             return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         inherited = {name: os.environ[name] for name in ["ROCR_VISIBLE_DEVICES"] if name in os.environ}
@@ -151,6 +157,7 @@ def acquire(
     except OSError as error:
         raise unusable(error) from error
 
+    lease.driver_cuda = found.cuda if candidates else None
     lease.notes += [*(found.lost if candidates else ()), *waiter.notes]
     if len({device.name for device in lease.devices}) > 1:
         lease.notes.append(
@@ -185,11 +192,12 @@ def _cpu_request(requirement: Requirement, *, simulated: bool) -> Request:
 
 
 def _addressable(devices: list[Device], release: Version | None) -> list[Device]:
-    if release is None or release >= _FIRST_RELEASE_WITH_UUIDS:
-        return devices
-    whole = [device for device in devices if not device.mig]
-    if devices and not whole:
+    takes_uuids = release is None or release >= _FIRST_RELEASE_WITH_UUIDS
+    usable = [device for device in devices if device.named_by and (takes_uuids or device.named_by != "uuid")]
+    if devices and not usable:
+        which = "that lie beyond the number of GPUs" if takes_uuids else "by name"
         raise Unavailable(
-            f"needs a whole GPU, as vLLM {release} cannot address MIG slices; found only slices"
+            f"needs a whole GPU, as vLLM {release or 'today'} cannot address MIG slices {which}; "
+            "found only those. A container that sees a single slice can use it"
         )
-    return whole
+    return usable

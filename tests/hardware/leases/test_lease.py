@@ -157,11 +157,26 @@ def test_a_gpu_lost_during_a_test_is_trouble(gpu_host, take, name, platform):
     assert indices(take(platform=platform)) == [1]
 
 
-def test_mig_slices_are_leased_by_uuid(gpu_host, take):
+def test_only_the_mig_slices_that_vllm_can_find_are_leased_by_uuid(gpu_host, take):
     host = gpu_host("MIG")
     with pytest.raises(Unavailable, match="cannot address MIG slices"):
         take(release=Version("0.19.0"))
-    assert [take().env()["CUDA_VISIBLE_DEVICES"] for _ in range(2)] == host.uuids[1:]
+    assert take().env()["CUDA_VISIBLE_DEVICES"] == host.uuids[1]
+    with pytest.raises(Blocked, match="waited"):
+        take(timeout=0)
+
+
+def test_a_second_gpu_lets_vllm_find_a_second_slice(gpu_host, take):
+    host = gpu_host("2xMIG")
+    assert {take().env()["CUDA_VISIBLE_DEVICES"] for _ in range(3)} == {"1", *host.uuids[2:4]}
+
+
+def test_the_only_slice_of_a_pod_needs_no_name_on_any_release(gpu_host, take, monkeypatch):
+    host = gpu_host("one-slice")
+    lease = take(release=Version("0.19.0"))
+    assert lease.env() == {}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", host.uuids[1])
+    assert lease.env()["CUDA_VISIBLE_DEVICES"] == "0"
 
 
 @pytest.fixture

@@ -94,6 +94,13 @@ def test_spawned_children_are_real_children_without_the_servers_state(ask):
     assert status == 5
 
 
+def test_a_child_is_not_forked_if_the_imports_added_a_folder_of_libraries(ask, tmp_path):
+    code = "spawn('tell(vllm.IMPORTED_BY == os.getpid())').join()"
+    for folder, is_executed_afresh in ((tmp_path / "absent", False), (tmp_path, True)):
+        adds = f"os.environ['LD_LIBRARY_PATH'] = {str(folder)!r}"
+        assert ask(code, ON_IMPORT=adds) == [is_executed_afresh]
+
+
 def test_a_killed_child_is_noticed_by_its_parent_and_by_the_supervisor(start):
     running = start("""
         from multiprocessing.connection import wait
