@@ -2,21 +2,23 @@
 
 import sys
 
+from pytest_vllm_repro.support.output import emit_json, redacted_streams, say
+
 
 def start() -> None:
     """Plain triage is answered here, since loading the option parser takes longer than reading a log."""
-    match [word for word in sys.argv[1:] if word != "--json"]:
-        case ["triage", log] if log == "-" or not log.startswith("-"):
-            _triage(log, as_json="--json" in sys.argv)
-        case _:
-            from pytest_vllm_repro.cli.main import main
+    with redacted_streams():
+        match [word for word in sys.argv[1:] if word != "--json"]:
+            case ["triage", log] if log == "-" or not log.startswith("-"):
+                _triage(log, as_json="--json" in sys.argv)
+            case _:
+                from pytest_vllm_repro.cli.main import main
 
-            main()
+                main()
 
 
 def _triage(log: str, *, as_json: bool) -> None:
     from pytest_vllm_repro.support.errors import BadInput, ReproError
-    from pytest_vllm_repro.support.output import emit_json, say
     from pytest_vllm_repro.triage.answer import Answer
     from pytest_vllm_repro.triage.inputs import read_logs
 

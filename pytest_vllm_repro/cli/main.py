@@ -19,7 +19,7 @@ from pytest_vllm_repro.cli.run import run
 from pytest_vllm_repro.cli.triage import triage
 from pytest_vllm_repro.cli.verify import verify
 from pytest_vllm_repro.support.errors import BadInput, ReproError
-from pytest_vllm_repro.support.output import say
+from pytest_vllm_repro.support.output import redacted_streams, say
 
 app = typer.Typer(
     help="Reproduce vLLM bugs on real engines.",
@@ -60,4 +60,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with redacted_streams():
+        main()

@@ -1,6 +1,5 @@
 """The files that a real model has beside its config and its weights: finding them, and copying them."""
 
-import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 from pytest_vllm_repro.models.source import Source, hub_file, is_hub_name
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import read_json
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "vocab.txt")
@@ -75,8 +75,8 @@ def find_own_files(source: Source, config: dict[str, Any]) -> OwnFiles:
         found = {name: path for name, path in found.items() if name not in _OF_THE_TOKENIZER}
     modules = modules_named_by(config)
     for name in found.keys() & {"tokenizer_config.json", *PROCESSOR_FILES}:
-        with suppress(ValueError):  # vLLM reports a damaged file in its own words.
-            modules |= modules_named_by(json.loads(found[name].read_bytes()))
+        with suppress(BadInput):  # vLLM reports a damaged file in its own words.
+            modules |= modules_named_by(read_json(found[name]))
     return OwnFiles(place, (*found, *(name for name in sorted(modules) if _locate(place, name))))
 
 

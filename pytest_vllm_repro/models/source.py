@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pytest_vllm_repro.support.errors import BadInput, Blocked
+from pytest_vllm_repro.support.reading import read_json
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?<!\.json)")
-_LARGEST_BYTES = 16 << 20
+_HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?<!\.json)(?:@[\w./-]+)?")
 _SAVE_IT = "or save its config.json and give that file's path"
 
 
@@ -24,16 +24,11 @@ def read_config(source: Source) -> dict[str, Any]:
     if is_hub_name(source):
         path = hub_file(str(source), "config.json") or _refuse_without_config(str(source))
     path = path / "config.json" if path.is_dir() else path
-    try:
-        if path.stat().st_size > _LARGEST_BYTES:
-            raise BadInput(f"{path} is over {_LARGEST_BYTES >> 20} MiB; give the model's config.json")
-        config = json.loads(path.read_bytes())
-    except OSError as error:
+    if not path.exists():
         raise BadInput(
-            f"cannot read {path}: {error.strerror}. Give a hub name, a model's folder or its config.json"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not JSON ({error}); save the model's raw config.json") from None
+            f"cannot read {path}: No such file. Give a hub name, a model's folder or its config.json"
+        )
+    config = read_json(path)
     if not isinstance(config, dict) or "model_type" not in config:
         raise BadInput(f"{path} has no model_type; give the config.json of a Hugging Face model")
     return config
@@ -44,12 +39,13 @@ def is_hub_name(source: Source) -> bool:
 
 
 def hub_file(model: str, name: str) -> Path | None:
-    """Return the file in the hub's cache, or None if the model has no such file."""
+    """Return the file in the hub's cache, or None if the model, `NAME` or `NAME@REVISION`, has none such."""
     # It is slow to import, and most runs need no hub.
     from huggingface_hub import constants, errors, get_token, hf_hub_download, try_to_load_from_cache
 
+    repository, _, revision = model.partition("@")
     try:
-        return Path(hf_hub_download(model, name))
+        return Path(hf_hub_download(repository, name, revision=revision or None))
     except errors.GatedRepoError:
         problem = "your token has no access to it" if get_token() else "no token is set"
         raise BadInput(
@@ -58,7 +54,9 @@ def hub_file(model: str, name: str) -> Path | None:
     except (errors.LocalEntryNotFoundError, ConnectionError) as error:
         # A mirror may refuse a file that it lacks without saying why.
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        is_absent = status in (403, 404) or try_to_load_from_cache(model, name) is not None
+        is_absent = status in (403, 404) or try_to_load_from_cache(
+            repository, name, revision=revision or None
+        )
         if name != "config.json" and (is_absent or constants.HF_HUB_OFFLINE):
             return None
         raise Blocked(

@@ -78,8 +78,8 @@ class Qualification:
         devices.require(plans[0], None)
         builds = [self.resources.build(plan.spec) for plan in plans]
         devices.require(plans[0], builds[0])
-        settings = replace(self.settings, warm=self._is_warm(host))
-        leased = devices.open(plans[0], builds[0], settings, warm=settings.warm)
+        # The deployment starts as it does in production, since a warm start could hide what breaks there.
+        leased = devices.open(plans[0], builds[0], self.settings, warm=False)
         try:
             old, new = (
                 # A build may be compared with itself, so each side has a folder of its own.
@@ -87,7 +87,7 @@ class Qualification:
                     Contender(on_same_devices(leased, build), launch),
                     plan,
                     devices,
-                    replace(settings, run_id=side),
+                    replace(self.settings, run_id=side),
                 )
                 for build, plan, side in zip(builds, plans, self._run_ids(), strict=True)
             )

@@ -50,7 +50,7 @@ HOSTS = {
     "denied": [replace(A30, state="denied"), A30],
     "MIG": [replace(H100, state="mig"), SLICE, SLICE],
     "one-slice": [replace(H100, state="mig"), SLICE],
-    "2xMIG": [replace(H100, state="mig"), H100, SLICE, SLICE, SLICE],
+    "MIG-and-2xH100": [replace(H100, state="mig"), H100, H100, SLICE, SLICE, SLICE],
     "driver-mismatch": [replace(H100, state="mismatch")],
     "8xMI300X": [Card("AMD Instinct MI300X", "gfx942", 196592)] * 8,
     "none": [],

@@ -166,9 +166,9 @@ def test_only_the_mig_slices_that_vllm_can_find_are_leased_by_uuid(gpu_host, tak
         take(timeout=0)
 
 
-def test_a_second_gpu_lets_vllm_find_a_second_slice(gpu_host, take):
-    host = gpu_host("2xMIG")
-    assert {take().env()["CUDA_VISIBLE_DEVICES"] for _ in range(3)} == {"1", *host.uuids[2:4]}
+def test_more_gpus_let_vllm_find_more_slices(gpu_host, take):
+    host = gpu_host("MIG-and-2xH100")  # The slices have the indices 0, 2 and 4.
+    assert {take().env()["CUDA_VISIBLE_DEVICES"] for _ in range(4)} == {"1", "2", *host.uuids[3:5]}
 
 
 def test_the_only_slice_of_a_pod_needs_no_name_on_any_release(gpu_host, take, monkeypatch):
