@@ -23,6 +23,7 @@ class Image:
     env: dict[str, str] = field(compare=False)
     own_folders: tuple[str, ...] = ()  # its Python and its vLLM, which no mount may hide
     written_folders: tuple[str, ...] = ()  # root's, though its packages write into them as they run
+    entry_modules: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def settings(self) -> dict[str, str]:

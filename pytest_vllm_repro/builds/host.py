@@ -14,6 +14,10 @@ VARIANT_SETTING = "PYTEST_VLLM_REPRO_VARIANT"
 DEFAULT_CUDA = "cuda"
 # vLLM's default wheel, unless that needs CUDA 13.
 CUDA_12 = "cuda12"
+_BUILD_SETTING = re.compile(
+    r"VLLM_(?:TARGET_DEVICE|\w*PRECOMPILED\w*|CPU_(?:AVX|AMX|ARM|X86|DISABLE)\w*|\w*VERSION\w*|\w+_SRC_DIR)"
+    r"|TORCH_CUDA_ARCH_LIST|PYTORCH_ROCM_ARCH|CMAKE_(?:ARGS|BUILD_TYPE)"
+)
 
 
 def host_variant() -> str:
@@ -32,6 +36,11 @@ def host_variant() -> str:
 def uses_cuda_compatibility() -> bool:
     """Return whether vLLM is told to load cuda-compat, with which a driver runs a newer CUDA than its own."""
     return os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true")
+
+
+def source_build_settings() -> list[str]:
+    """Return the variables, with their values, that change what a build from source holds."""
+    return sorted(f"{name}={value}" for name, value in os.environ.items() if _BUILD_SETTING.fullmatch(name))
 
 
 def is_arm() -> bool:

@@ -48,6 +48,7 @@ def image_build(spec: Spec, progress: Callable[[str], None]) -> Build:
         with contextlib.suppress(OSError):
             replace_file(known, json.dumps(vars(found)).encode())
     image = replace(image, own_folders=(found.prefix, found.folder or found.prefix))
+    image = replace(image, entry_modules=tuple(found.entry_modules))
     if "flashinfer-cubin" in found.packages and found.folder:
         # FlashInfer links the headers of its TRT-LLM kernels here before it compiles them.
         headers = Path(found.folder).with_name("flashinfer_cubin") / "cubins" / "flashinfer"

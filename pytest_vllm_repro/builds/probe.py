@@ -60,6 +60,7 @@ class Description:
     folder: str | None
     content: str | None
     modified: bool
+    entry_modules: list[str]
 
     @property
     def version(self) -> Version:

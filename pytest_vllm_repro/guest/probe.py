@@ -55,7 +55,14 @@ def describe() -> dict[str, Any]:
         "folder": folder and str(folder),
         "content": content,
         "modified": modified,
+        "entry_modules": entry_modules(folder) if folder else [],
     }
+
+
+def entry_modules(folder: Path) -> list[str]:
+    """Return the modules under `vllm.entrypoints`, which a deployment may run with `python -m`."""
+    files = (path.relative_to(folder.parent) for path in folder.glob("entrypoints/**/*.py"))
+    return sorted(".".join(path.with_suffix("").parts) for path in files)
 
 
 def _header(distribution: importlib.metadata.Distribution, name: str) -> str | None:

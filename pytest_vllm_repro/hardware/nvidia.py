@@ -59,7 +59,7 @@ class _Card:
 def survey() -> Inventory:
     try:
         pynvml.nvmlInit()
-        cards = _with_slices_named(_cards())
+        cards = _with_slices_named(_past_lost_ones_by_uuid(_cards()))
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return Inventory()
@@ -143,6 +143,15 @@ def _card(index: int, uuid: str, handle: Any) -> _Card:
         slots.append(slot)
         _handles[part_uuid], _xids[part_uuid] = part, _xids[uuid]
     return _Card(uuid, tuple(slices), old_slice_names=tuple(old_names), slots=tuple(slots))
+
+
+def _past_lost_ones_by_uuid(cards: list[_Card]) -> list[_Card]:
+    """CUDA may leave a lost GPU out of its count, and then the indices after it mean other GPUs."""
+    first = next((at for at, card in enumerate(cards) if card.lost), len(cards))
+    return cards[:first] + [
+        replace(card, devices=tuple(replace(device, named_by="uuid") for device in card.devices))
+        for card in cards[first:]
+    ]
 
 
 def _with_slices_named(cards: list[_Card]) -> list[_Card]:

@@ -78,6 +78,9 @@ def test_a_forks_branch_is_built_at_its_commit_and_is_no_release(upstream):
     assert before.id != after.id
     assert f"{fork}@{first}\n" in before.requirements()
     assert install(f"{fork}@{first[:8]}").python == before.python
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_TARGET_DEVICE", "empty")
+        assert install(f"{fork}@{first}").python != before.python
     with pytest.raises(BadInput, match="no branch, tag or commit typo"):
         check_spec(parse_spec(f"{fork}@typo"))
 

@@ -15,6 +15,7 @@ from uv import find_uv_bin
 
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, downloads, entries
+from pytest_vllm_repro.builds.host import source_build_settings
 from pytest_vllm_repro.builds.spec import Kind, Spec, without_credentials
 from pytest_vllm_repro.support.commands import capture
 from pytest_vllm_repro.support.paths import cache_dir
@@ -76,7 +77,8 @@ def request_of(spec: Spec) -> str:
     request = [spec.kind, spec.package, spec.extras, without_credentials(spec.target), spec.variant]
     # What today's nightly is now is not what it will be once the day is over.
     unsettled = ["so far"] if spec.kind is Kind.NIGHTLY and spec.moves else []
-    return digest(*request, host.machine(), *unsettled, *filter(None, [spec.python]))
+    settings = source_build_settings() if spec.kind is Kind.GIT else []
+    return digest(*request, host.machine(), *unsettled, *filter(None, [spec.python]), *settings)
 
 
 def entries_of(spec: Spec) -> list[CacheEntry]:

@@ -12,6 +12,7 @@ from packaging.version import Version
 from pytest_vllm_repro.builds import probe
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, entries
+from pytest_vllm_repro.builds.host import source_build_settings
 from pytest_vllm_repro.builds.installer.dependencies import install_dependencies, requirements_of
 from pytest_vllm_repro.builds.installer.uv import run_uv
 from pytest_vllm_repro.builds.source import Source
@@ -35,8 +36,12 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     site = venv / "lib" / f"python{python_version}" / "site-packages"
     # vLLM goes in alone, so that no resolver can swap it, and its pin on torch can be read and adapted.
     progress("fetching vLLM" if source.version else "building vLLM from source, which can take an hour")
+    options = ["--refresh"] if source.refresh else []
+    if not source.version and (settings := source_build_settings()):
+        # uv keeps one wheel for a commit and its config settings, whatever the variables were.
+        options.append(f"--config-setting=variables={digest(settings)}")
     run_uv(
-        ["pip", "install", "--python", python, "--no-deps", *(["--refresh"] if source.refresh else [])],
+        ["pip", "install", "--python", python, "--no-deps", *options],
         requirements=[source.requirement],
         doing=f"install {spec.label}",
     )

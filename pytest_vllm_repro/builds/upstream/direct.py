@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from pytest_vllm_repro.builds.host import source_build_settings
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Spec, without_credentials
 from pytest_vllm_repro.builds.upstream import web
@@ -85,7 +86,9 @@ def git_source(spec: Spec) -> Source:
         raise BadInput(f"{repository.label} has no branch, tag or commit {ref}. Check the part after '@'.")
     fragment = f"#{parts.fragment}" if re.search(r"\bsubdirectory=", parts.fragment) else ""
     return Source(
-        identity=f"{spec.package}-git-{commit.hash[:9]} {commit.hash}{fragment}",
+        identity=" ".join(
+            [f"{spec.package}-git-{commit.hash[:9]} {commit.hash}{fragment}", *source_build_settings()]
+        ),
         requirement=f"{spec.package} @ git+{url}@{commit.hash}{fragment}",
         pythons=tuple(preferred_pythons()),
         dates=(commit.time, None),

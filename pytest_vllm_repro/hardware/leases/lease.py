@@ -50,13 +50,12 @@ class Lease:
         """What confines a process to the leased devices, or to some of them."""
         if self.devices[0].vendor == "cpu" or not self._ticket.claim.count:
             return dict(self.cpu_env)
-        # Indices, because vLLM before 0.24 calls int() on them. A MIG slice has none.
+        # Indices are preferred, because vLLM before 0.24 calls int() on them.
         chosen = self.devices if devices is None else devices
         if self.devices[0].named_by == "default" and "CUDA_VISIBLE_DEVICES" not in os.environ:
             return {}
-        visible = ",".join(
-            device.uuid if device.named_by == "uuid" else str(device.index) for device in chosen
-        )
+        by_uuid = any(device.named_by == "uuid" for device in chosen)
+        visible = ",".join(device.uuid if by_uuid else str(device.index) for device in chosen)
         if self.devices[0].vendor == "nvidia":
             return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         inherited = {name: os.environ[name] for name in ["ROCR_VISIBLE_DEVICES"] if name in os.environ}
@@ -129,7 +128,9 @@ def acquire(
     else:
         candidates = _addressable(requirement.candidates(found, platform), release)
         if len(candidates) < requirement.count:
-            raise Blocked(f"needs {requirement.describe()}; found {found.describe()}")
+            shifted = any(device.named_by == "uuid" and not device.mig for device in found.devices)
+            hint = ". Before 0.24, vLLM cannot be given a GPU that comes after a lost one" if shifted else ""
+            raise Blocked(f"needs {requirement.describe()}; found {found.describe()}{hint}")
         titles = {device.uuid: device.title for device in candidates}
         kinds = {device.uuid: f"{device.name} {device.memory_gib:.0f}" for device in candidates}
         request = Request(requirement.describe(), requirement.count, titles, kinds)
@@ -194,7 +195,7 @@ def _cpu_request(requirement: Requirement, *, simulated: bool) -> Request:
 def _addressable(devices: list[Device], release: Version | None) -> list[Device]:
     takes_uuids = release is None or release >= _FIRST_RELEASE_WITH_UUIDS
     usable = [device for device in devices if device.named_by and (takes_uuids or device.named_by != "uuid")]
-    if devices and not usable:
+    if devices and not usable and all(device.mig for device in devices):
         which = "that lie beyond the number of GPUs" if takes_uuids else "by name"
         raise Unavailable(
             f"needs a whole GPU, as vLLM {release or 'today'} cannot address MIG slices {which}; "

@@ -144,7 +144,11 @@ def test_a_lost_gpu_blocks_only_the_tests_that_need_it(gpu_host, take):
         take(4)
     with pytest.raises(Unavailable):
         take(5)
-    assert indices(take(3)) == [0, 2, 3]
+    with pytest.raises(Blocked, match="after a lost one"):
+        take(2, release=Version("0.19.0"))
+    lease = take(3)
+    assert indices(lease) == [0, 2, 3]
+    assert lease.env()["CUDA_VISIBLE_DEVICES"].split(",") == [device.uuid for device in lease.devices]
 
 
 @pytest.mark.parametrize(("name", "platform"), [("8xH100", "cuda"), ("8xMI300X", "rocm")])
