@@ -14,6 +14,7 @@ from pytest_vllm_repro.records.record import Record, is_simulated
 from pytest_vllm_repro.records.store import read_records
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.paths import replace_file
+from pytest_vllm_repro.support.reading import read_json
 
 
 @dataclass
@@ -75,6 +76,6 @@ class ResumeFile:
 
     def _read(self) -> SavedState:
         try:
-            return SavedState(**json.loads(self._path.read_text()))
+            return SavedState(**read_json(self._path))
         except (OSError, ValueError, TypeError):
             return SavedState()

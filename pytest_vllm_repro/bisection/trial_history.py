@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pytest_vllm_repro.bisection.belief import Tally
 from pytest_vllm_repro.records.record import Record, explanation, hardware_label, is_simulated
 from pytest_vllm_repro.support.text import one_line
-from pytest_vllm_repro.verdict.symptoms import failure_signature
+from pytest_vllm_repro.verdict.same_failure import failure_signature
 
 # A build that has had fair trials is given up only after this many unfair ones in a row.
 _UNFAIR_IN_A_ROW = 3

@@ -9,6 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -31,6 +33,8 @@ INTERRUPTED, USAGE_ERROR, NO_TESTS = 2, 4, 5  # pytest's exit statuses
 
 _INTERRUPT_SECONDS = 20
 _LINES_SHOWN = 25
+_LAST_LINES_SECONDS = 0.5
+_NEWS = "vllm-repro: "
 _PR_SET_PDEATHSIG = 1
 
 
@@ -171,12 +175,23 @@ def find_tests(case: str) -> Catalogue:
 
 
 def _run(command: Sequence[str]) -> tuple[int, list[Record], str]:
-    """Also gives the end of what it printed, which is kept from the terminal."""
-    with tempfile.TemporaryFile() as output:
-        status, records = run_pytest(command, output, subprocess.STDOUT)
-        output.seek(0)
-        lines = output.read().decode(errors="replace").strip().splitlines()
-    return status, records, "\n".join(lines[-_LINES_SHOWN:])
+    """Also return the end of what it printed. Only the plugin's news of installs and starts is passed on."""
+    lines: deque[str] = deque(maxlen=_LINES_SHOWN)
+
+    def follow(output: IO[str]) -> None:
+        with output:
+            for line in output:
+                lines.append(line.rstrip())
+                if line.startswith(_NEWS):
+                    say(line.removeprefix(_NEWS).rstrip())
+
+    reading, writing = os.pipe()
+    follower = threading.Thread(target=follow, args=[open(reading, errors="replace")], daemon=True)  # noqa: SIM115
+    follower.start()
+    with open(writing, "wb") as pipe:
+        status, records = run_pytest(command, pipe, subprocess.STDOUT)
+    follower.join(_LAST_LINES_SECONDS)  # A fork server that outlasts the run may hold the pipe.
+    return status, records, "\n".join(lines.copy()).strip()
 
 
 def run_pytest(

@@ -2,14 +2,14 @@
 
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import psutil
 
 from pytest_vllm_repro.checks.load import Load
+from pytest_vllm_repro.checks.memory_growth import own_bytes, parts_of_round, watch_memory
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.server import Server
-from pytest_vllm_repro.guest.replay.rules import own_bytes, watch_memory
 from pytest_vllm_repro.hardware.device import MIB
 from pytest_vllm_repro.hardware.inventory import usage
 from pytest_vllm_repro.hardware.leases.recovery import unrecovered
@@ -25,21 +25,22 @@ def assert_no_leak(engine: Engine, load: Load, *, kib_per_request: float = 32) -
     if not kib_per_request > 0:
         raise BadInput(f"kib_per_request={kib_per_request!r}: give the growth to tolerate, above 0")
     server = engine._server
-    if server.watch.lease.devices[0].simulated:
+    if server.lease.devices[0].simulated:
         raise Unavailable(
             "needs a real card: simulated memory is the host's, and grows as its pages are first used"
         )
 
-    def run_round(number: int) -> dict[str, int]:
-        replace(load, seed=load.seed + number).run(engine)
+    def run_round(number: int, one_by_one: bool) -> dict[str, int]:
+        for part in parts_of_round(asdict(load), number, one_by_one):
+            Load(**part).run(engine)
         return _memory(server)
 
     # JSON has no infinity.
     stored = asdict(load) | {"rate": str(load.rate)}
     with server.checking("assert_no_leak", load=stored, kib_per_request=kib_per_request):
-        history, leak = watch_memory(run_round, load.count, kib_per_request)
-    if leak:
-        raise EngineFault(Fault(FaultKind.LEAK, leak, log=server.running.log))
+        history, fault = watch_memory(run_round, load.count, kib_per_request)
+    if fault:
+        raise EngineFault(fault)
     return history
 
 
@@ -73,14 +74,14 @@ def _memory(server: Server) -> dict[str, int]:
     if not used["the host"]:
         server.prove_alive()
         raise Blocked("cannot read the memory of the engine's processes in /proc, so a leak would go unseen")
-    for device in server.watch.lease.devices:
+    for device in server.lease.devices:
         if now := usage(device.uuid):
             used[device.title] = now.used
     return used
 
 
 def _still_held(server: Server) -> list[str]:
-    lease, holders = server.watch.lease, []
+    lease, holders = server.lease, []
     for process in server.running.tree.processes():
         with suppress(psutil.Error):
             if size := own_bytes(process.pid):

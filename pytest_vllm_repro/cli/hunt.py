@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import closing, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,13 +13,15 @@ from pytest_vllm_repro.catalogue.pytest_runs import catalogue
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.hunt.findings import Finding, HuntFolder
 from pytest_vllm_repro.records.record import CAVEAT, is_simulated_label
-from pytest_vllm_repro.support.output import emit_json, say
+from pytest_vllm_repro.support.output import emit_json, say, show
 from pytest_vllm_repro.support.signals import OutOfTime
-from pytest_vllm_repro.support.text import count, one_line, printable
+from pytest_vllm_repro.support.text import count, one_line
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.trial.resources import SessionResources
-from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.trial.settings import Settings, warm_by_default
 
+_UNCONFIRMED = ("found", "reduced")
+_NO_FAIR_TRIAL = "NO FAIR TRIAL: no engine answered a drawn request, so this shows nothing. Raise --budget."
 _PRIVATELY = (
     "A request that kills or hangs the newest release can be used against people's servers. "
     "Do not publish it: report it privately, "
@@ -52,15 +55,21 @@ def hunt(
     older = Target(parse_spec(since, simulated=host is not None), host) if since else None
     for other in merge or ():
         folder.merge(other)
+    requests_before = _requests_in(folder)
     try:
         if budget:
             with shared.stopping_on_signals("Interrupted. The same command goes on from here."):
                 _hunt(target, older, folder, budget, seed, start_timeout, hang_timeout)
     except typer.Exit:
-        _report(folder, as_json)
+        _report(folder, as_json, is_fair=_requests_in(folder) > requests_before)
         raise
-    if _report(folder, as_json):
+    is_fair = _requests_in(folder) > (requests_before if budget else 0)
+    if not _report(folder, as_json, is_fair=is_fair):
         raise typer.Exit(1)
+
+
+def _requests_in(folder: HuntFolder) -> int:
+    return sum(coverage.requests for coverage in folder.coverage())
 
 
 def _hunt(
@@ -81,42 +90,54 @@ def _hunt(
 
     with tempfile.TemporaryDirectory(prefix="hunt-") as scratch:
         set_hypothesis_home_dir(scratch)
-        # Warm starts have never run on a real GPU.
-        warm = bool(target.simulated) or not target.inventory().devices or target.spec.platform == "cpu"
+        platform = target.spec.platform if target.inventory().devices else "cpu"
+        warm = warm_by_default(platform, simulated=bool(target.simulated))
         settings = Settings(Path(scratch), start_timeout=start or 300, hang_timeout=hang, warm=warm)
         with closing(SessionResources(settings, say)) as resources, suppress(OutOfTime):
             if older:
                 resources.build(older.spec)
-            prober = Prober(resources, target)
+            known = catalogue()
+            prober = Prober(resources, target, known.bugs.values())
             confirmer = Confirmer(prober, folder, older, shared.pytest_options(start, hang, None, None, None))
-            Hunt(prober, confirmer, folder, seed, catalogue()).run(budget)
+            Hunt(prober, confirmer, folder, seed, known).run(budget)
 
 
-def _report(folder: HuntFolder, as_json: bool) -> list[Finding]:
-    every = folder.findings()
-    confirmed = [each for each in every if each.state == "confirmed"]
-    others = [each for each in every if each.state != "confirmed"]
+def _report(folder: HuntFolder, as_json: bool, *, is_fair: bool) -> bool:
+    """Print the findings and what was tried. Return whether that amounts to an all-clear."""
+    findings, covered = folder.findings(), folder.coverage()
+    confirmed = [finding for finding in findings if finding.state == "confirmed"]
+    left_out = [finding for finding in findings if finding.state != "confirmed"]
     if as_json:
-        findings = [_to_json(each, folder) for each in confirmed]
         emit_json(
-            {"findings": findings, "left_out": [{"id": each.id, "state": each.state} for each in others]}
+            {
+                "findings": [_to_json(finding, folder) for finding in confirmed],
+                "left_out": [{"id": finding.id, "state": finding.state} for finding in left_out],
+                "fair": is_fair,
+                "covered": [asdict(coverage) for coverage in covered],
+            }
         )
     else:
-        new = sum(not each.known for each in confirmed)
-        lines = [f"{count(len(confirmed), 'finding')}, of which the catalogue lacks {new}."]
-        for each in sorted(confirmed, key=lambda each: (bool(each.known), each.kind)):
-            lines += [
-                "",
-                f"{f'known as {each.known}' if each.known else 'NEW'}: {one_line(each.summary, 200)}",
-            ]
-            lines += [f"  {folder.case_of(each)}, on {each.build} and {each.hardware}"]
-        reasons = dict.fromkeys(("found", "reduced"), "not yet confirmed; run the same command again")
-        lines += [f"Left out: {each.id} ({reasons.get(each.state, each.state)})" for each in others]
-        lines += [CAVEAT] if any(is_simulated_label(each.hardware) for each in confirmed) else []
-        print(printable("\n".join(lines)))
-    if any(each.is_fatal and each.scenario["steps"] and not each.known for each in every):
+        lines = _describe(confirmed, folder) if confirmed or is_fair else []
+        reasons = dict.fromkeys(_UNCONFIRMED, "not yet confirmed; run the same command again")
+        lines += [f"Left out: {left.id} ({reasons.get(left.state, left.state)})" for left in left_out]
+        lines += [line for coverage in covered for line in ("", *coverage.describe())]
+        places = [*(finding.hardware for finding in confirmed), *(coverage.hardware for coverage in covered)]
+        lines += [CAVEAT] if any(map(is_simulated_label, places)) else []
+        show("\n".join(lines if is_fair else [_NO_FAIR_TRIAL, *lines]))
+    if any(finding.is_fatal and finding.scenario["steps"] and not finding.known for finding in findings):
         say(_PRIVATELY)
-    return confirmed
+    is_open = any(finding.state in _UNCONFIRMED for finding in left_out)
+    return is_fair and not (confirmed or is_open or any(coverage.unexplained for coverage in covered))
+
+
+def _describe(confirmed: list[Finding], folder: HuntFolder) -> list[str]:
+    new = sum(not finding.known for finding in confirmed)
+    lines = [f"{count(len(confirmed), 'finding')}, of which the catalogue lacks {new}."]
+    for finding in sorted(confirmed, key=lambda finding: (bool(finding.known), finding.kind)):
+        label = f"known as {finding.known}" if finding.known else "NEW"
+        lines += ["", f"{label}: {one_line(finding.summary, 200)}"]
+        lines += [f"  {folder.case_of(finding)}, on {finding.build} and {finding.hardware}"]
+    return lines
 
 
 def _to_json(finding: Finding, folder: HuntFolder) -> dict[str, object]:

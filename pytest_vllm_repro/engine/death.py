@@ -1,16 +1,23 @@
 """Notices that an engine died, and works out why. Its exit status and `/health` both lie."""
 
+from __future__ import annotations
+
 import re
 import signal
 import time
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pytest_vllm_repro.clusters.cluster import Cluster
-from pytest_vllm_repro.engine.program import Program
+from pytest_vllm_repro.engine.watched import DeathSigns, Started, Workers
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading, read_log
-from pytest_vllm_repro.process.launcher import Running
-from pytest_vllm_repro.process.tree import Exit
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, Phase
+
+if TYPE_CHECKING:
+    from pytest_vllm_repro.process.tree import Exit
+
+BROKEN_SERVER_SECONDS = 3.0
+"""For how long `/health` has to answer 500 before the server counts as broken."""
 
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _CHUNK = 1 << 22
@@ -20,7 +27,7 @@ _LONGEST_WAIT_FOR_CAUSE = 5.0
 
 
 class DeathWatch:
-    def __init__(self, program: Program, running: Running, cluster: Cluster) -> None:
+    def __init__(self, program: DeathSigns, running: Started, cluster: Workers) -> None:
         self._program = program
         self._running = running
         self._cluster = cluster
@@ -108,6 +115,15 @@ class DeathWatch:
                 first = self._first_exit()
                 if reading.cause or out_of_time or (first and first.code == -signal.SIGKILL):
                     return reading
+
+
+def broken_server(log: Path) -> Fault:
+    cause = read_log(log).cause
+    summary = (
+        f"the server answers 500 even on /health{f' ({cause})' if cause else ''}; "
+        "this build's dependencies probably do not fit it, so reinstall it or pin them"
+    )
+    return Fault(FaultKind.INTERFERENCE, summary, "start", log=log)
 
 
 def _fatal_signal(end: Exit | None) -> Cause | None:

@@ -1,6 +1,5 @@
 """What the plugin has to know of a program in order to start it and watch it. See `vllm_serve.py`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,23 +7,20 @@ from typing import Any, Protocol
 import httpx
 
 from pytest_vllm_repro.engine.client import Client
+from pytest_vllm_repro.engine.vllm_signs import Progress
+from pytest_vllm_repro.engine.watched import DeathSigns
 from pytest_vllm_repro.hardware.device import Device
-from pytest_vllm_repro.process.tree import Exit
 from pytest_vllm_repro.scenario.launch import Launch
 
 
-class Program(Protocol):
+class Program(DeathSigns, Protocol):
     launch: Launch
     module: str
     """It runs as `python -m MODULE` in the build."""
     title: str
     """Its command, as a user would type it."""
-    model: str
-    """The name by which requests ask for its model."""
     health_path: str | None
     """Answers 200 once it is ready. None for a program that takes no requests."""
-    last_words: re.Pattern[bytes]
-    """What its log says when it is dying."""
 
     def args(self, model_folder: Path, devices: Sequence[Device], defaults: dict[str, Any]) -> list[str]:
         """`defaults` holds the plugin's choices, among them `host` and `port`."""
@@ -33,16 +29,13 @@ class Program(Protocol):
 
     def api_key(self, environment: Mapping[str, str]) -> str | None: ...
 
-    def is_vital(self, child: Exit) -> bool:
-        """Whether the end of this descendant is the program's death."""
-
     def probes(self) -> Sequence[dict[str, Any]]:
-        """Arguments of `post` that ask for proof of life. After a 4xx the next one is tried."""
+        """Return the arguments of `post` that ask for proof of life. After a 4xx the next one is tried."""
 
     def shows_life(self, reply: httpx.Response) -> bool: ...
 
     def lacks(self, reply: httpx.Response) -> str | None:
-        """What to install, if that is why it refused a probe."""
+        """Return what to install, if that is why it refused a probe."""
 
-    def progress(self, client: Client, timeout: float) -> float | None:
-        """A number that changes while it works on requests; None if it does not tell."""
+    def read_progress(self, client: Client, timeout: float) -> Progress | None:
+        """Return how far its work on requests has got, or None if it does not tell."""

@@ -50,7 +50,7 @@ class Script:
         self.models = {arg.name: arg for arg in args if isinstance(arg, GeneratedModel)}
         words = [arg.name if isinstance(arg, GeneratedModel) else arg for arg in args]
         self.launch = Launch(str(self.file.path), checked_args(words), env=checked_env(env), is_script=True)
-        self.launch.without_secrets()
+        self.launch.learn_secrets()
         # The same defaults as for a server of such a model.
         named: list[str] = [
             name for name in ("kv_cache_memory_bytes", "enforce_eager") if name in self.file.words
@@ -87,5 +87,5 @@ class Script:
     def lacks(self, reply: httpx.Response) -> None:
         return None
 
-    def progress(self, client: Client, timeout: float) -> None:
+    def read_progress(self, client: Client, timeout: float) -> None:
         return None

@@ -1,16 +1,21 @@
 """Watches a script. It may start and stop engines as it likes, and has to end with status 0."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_vllm_repro.engine.death import DeathWatch
 from pytest_vllm_repro.engine.watch import Watch
 from pytest_vllm_repro.guest.replay.progress import ScriptProgress
 from pytest_vllm_repro.logs.cause import Cause, Frame
-from pytest_vllm_repro.process.tree import Exit
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, Phase
+
+if TYPE_CHECKING:
+    from pytest_vllm_repro.process.tree import Exit
 
 
 class ScriptDeathWatch(DeathWatch):
@@ -20,13 +25,13 @@ class ScriptDeathWatch(DeathWatch):
 
     @property
     def end(self) -> Exit | None:
-        return next((each for each in self._running.tree.exits() if each.root), None)
+        return next((end for end in self._running.tree.exits() if end.root), None)
 
     def is_dead(self) -> bool:
         end = self.end  # Asked first, so that everything that it wrote is read below.
         self._scan_log()
         self.progress.look()
-        said = self.progress.get("raised") or self.progress.get("wants_input")
+        said = any(map(self.progress.get, ("raised", "wants_input", "cannot_count")))
         has_failed = end is not None and (end.code != 0 or not self.progress.get("uses_vllm"))
         return bool(said or has_failed or self._has_last_words)
 
@@ -79,6 +84,8 @@ class ScriptDeathWatch(DeathWatch):
                 f"imports {lacks[0]}', which this build lacks. Remove the import, "
                 "or run the script from a test that is marked with needs_packages."
             )
+        if lost := self.progress.get("cannot_count"):
+            return f"cannot be watched for hangs, because this vLLM has no {lost}. Update pytest-vllm-repro."
         if not self.progress.get("uses_vllm"):
             return f"ended{f' with {own},' if own else ''} before it imported vLLM, so it shows nothing."
         return None
@@ -91,11 +98,20 @@ class ScriptWatch(Watch):
     def _is_overdue(self) -> bool:
         self._compile.sample()
         if self._compile.is_compiling:
-            self.death.progress.restart()
             return super()._is_overdue()
+        if self.phase == "start" and self._start.has_advanced():
+            self._restart_deadline()
         self.phase = "serving" if self.death.progress.owes_progress else "start"
-        self._lateness = self.death.progress.overdue(self._deadlines.start, self._deadlines.hang)
+        self._lateness = self.death.progress.overdue(
+            self._conditions.start_seconds, self._conditions.hang_seconds
+        )
         return self._lateness is not None and self.death.end is None
+
+    def _restart_deadline(self) -> None:
+        self.death.progress.restart()
+
+    def _progress_mark(self) -> object:
+        return self.death.progress.get("steps")
 
     def _describe_hang(self) -> str:
         return f"{Path(self._running.command.args[1]).name} {self._lateness}"

@@ -1,41 +1,52 @@
 """One running program: waiting for it, talking to it, and proving that it still generates."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import httpx
 
 from pytest_vllm_repro.engine.client import Client
+from pytest_vllm_repro.engine.death import BROKEN_SERVER_SECONDS, broken_server
 from pytest_vllm_repro.engine.program import Program
 from pytest_vllm_repro.engine.stall import StallWatch
 from pytest_vllm_repro.engine.values import watched
+from pytest_vllm_repro.engine.vllm_signs import Progress
 from pytest_vllm_repro.engine.watch import Watch
-from pytest_vllm_repro.logs.reader import read_log
+from pytest_vllm_repro.hardware.leases.lease import Lease
 from pytest_vllm_repro.process.launcher import Running
 from pytest_vllm_repro.process.tree import TICK
 from pytest_vllm_repro.scenario.scenario import Check
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault
+from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault, mute_fault
 
-_BROKEN_SERVER_SECONDS = 3.0
 _NOTICE_DEATH_SECONDS = 1.0
 
 
 class Server:
     def __init__(
-        self, program: Program, running: Running, client: Client, watch: Watch, first_fault: FirstFault
+        self,
+        program: Program,
+        running: Running,
+        lease: Lease,
+        client: Client,
+        watch: Watch,
+        first_fault: FirstFault,
     ) -> None:
         self.program = program
         self.running = running
+        self.lease = lease
         self.client = client
         self.watch = watch
         self.has_served = False
         self.stopped = False
+        self.follows: Sequence[str] = ()
+        """The trial's engines that had served by the time this one was launched."""
+        self.replaces: Sequence[str] = ()
+        """Those of them that had been stopped."""
         self.checks: list[Check] = []
         self.probe: Callable[[], futures.Future[httpx.Response]]
         self.probe = lambda: client.start_post(probe=True, **program.probes()[0])
@@ -50,11 +61,11 @@ class Server:
 
     def for_test(self, reply: httpx.Response) -> httpx.Response:
         """Return the reply as a test gets it. Where its values may be untrue, it tells when they are read."""
-        return watched(reply) if self.watch.lease.devices[0].simulated else reply
+        return watched(reply) if self.lease.devices[0].simulated else reply
 
     @contextmanager
     def checking(self, name: str, **options: Any) -> Iterator[None]:
-        """Notes a check, so that a replay makes it too."""
+        """Note a check, so that a replay makes it too."""
         check = Check(1, name, options, self.running.command.name, time.monotonic())
         try:
             yield
@@ -62,7 +73,7 @@ class Server:
             self.checks.append(replace(check, ended=time.monotonic()))
 
     def await_pending(self, seconds: float) -> bool:
-        """Waits for the requests that the engine owes a reply now, and says whether there were any."""
+        """Wait for the requests that the engine owes a reply now, and say whether there were any."""
         owed, deadline = self.client.recording.pending().keys(), time.monotonic() + seconds
         while owed & self.client.recording.pending().keys():
             self.raise_any_fault()
@@ -108,12 +119,13 @@ class Server:
         broken_since = None
         while True:
             self.raise_any_fault()
+            self.watch.show_progress()
             status = self._health(self.program.health_path)
             if status == 200:
                 break
             broken_since = (broken_since or time.monotonic()) if status == 500 else None
-            if broken_since and time.monotonic() - broken_since > _BROKEN_SERVER_SECONDS:
-                self._give_up(_broken_server(self.running.log))
+            if broken_since and time.monotonic() - broken_since > BROKEN_SERVER_SECONDS:
+                self._give_up(broken_server(self.running.log))
             time.sleep(TICK)
         if not self.running.tree.listens_on(self.client.port):
             self._notice_death(_NOTICE_DEATH_SECONDS)
@@ -121,7 +133,21 @@ class Server:
             self._give_up(Fault(FaultKind.INTERFERENCE, summary, "start", log=self.running.log))
         self.has_served = True
         self.watch.death.healthy_until = self.running.log.stat().st_size
-        self.watch.begin_serving(StallWatch(self.program, self.client, hang_deadline, self.probe))
+        self.watch.begin_serving(
+            StallWatch(
+                self.client.port,
+                hang_deadline,
+                pending_since=self.client.pending_since,
+                read_progress=self._read_progress,
+                start_probe=self.probe,
+            )
+        )
+
+    def _read_progress(self, timeout: float) -> Progress | None:
+        try:
+            return self.program.read_progress(self.client, timeout)
+        except httpx.HTTPError as error:
+            raise ConnectionError from error
 
     def _health(self, path: str) -> int | None:
         try:
@@ -130,7 +156,7 @@ class Server:
             return None
 
     def prove_alive(self) -> None:
-        """Raises EngineFault unless the engine generates now."""
+        """Raise EngineFault unless the engine generates now."""
         self.watch.look()
         self.raise_any_fault()
         if self.stopped or not self.has_served:
@@ -150,8 +176,7 @@ class Server:
         self._notice_death(_NOTICE_DEATH_SECONDS if refusal else 0)
         self.raise_any_fault()
         if refusal:
-            summary = f"{self.running.command.name} is running but does not generate: {refusal}"
-            self._give_up(Fault(FaultKind.BODY, summary, log=self.running.log))
+            self._give_up(mute_fault(self.running.command.name, refusal, self.running.log))
         self.watch.death.healthy_until = log_size
 
     def shut_down(self) -> None:
@@ -159,12 +184,3 @@ class Server:
         self.watch.end()
         self.running.tree.stop()
         self.client.close()
-
-
-def _broken_server(log: Path) -> Fault:
-    cause = read_log(log).cause
-    summary = (
-        f"the server answers 500 even on /health{f' ({cause})' if cause else ''}; "
-        "this build's dependencies probably do not fit it, so reinstall it or pin them"
-    )
-    return Fault(FaultKind.INTERFERENCE, summary, "start", log=log)

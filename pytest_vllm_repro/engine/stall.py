@@ -1,34 +1,42 @@
-"""Tells a hang from a long generation. Only tokens are progress: log lines and CPU use are not."""
+"""Tells a hang from a long request. Progress is work on a request; log lines and CPU use are not."""
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-import httpx
-
-from pytest_vllm_repro.engine.client import Client
-from pytest_vllm_repro.engine.program import Program
+from pytest_vllm_repro.engine.vllm_signs import Progress
 
 _ESTABLISHED = "01"
 
 
 class StallWatch:
     def __init__(
-        self, program: Program, client: Client, deadline: float, probe: Callable[[], object]
+        self,
+        port: int,
+        deadline: float,
+        *,
+        pending_since: Callable[[], float | None],
+        read_progress: Callable[[float], Progress | None],
+        start_probe: Callable[[], object],
     ) -> None:
-        self._program = program
-        self._client = client
+        """`read_progress` takes a timeout, and raises OSError if the engine does not answer."""
+        self._port = port
         self._deadline = deadline
         self._interval = min(2.0, deadline / 4)
-        self._start_probe = probe
+        self._pending_since, self._read_progress = pending_since, read_progress
+        self._start_probe = start_probe
         self._sampled_at = self._progress_at = time.monotonic()
-        self._tokens: float | None = None
         self._connected_since: dict[str, float] = {}
+        self.best: Progress | None = None
+        """The sample at which work had got furthest."""
+        self.has_setbacks = False
+        """Whether the engine has thrown work away since then, so that being busy gets it nowhere."""
         self.counts_tokens = True
         """False once the server has answered without its token counters (`--disable-log-stats`)."""
 
     def restart(self) -> None:
-        """The deadline counts from now."""
+        """Count the deadline from now."""
         self._progress_at = time.monotonic()
 
     def is_stalled(self) -> bool:
@@ -36,11 +44,12 @@ class StallWatch:
         if now - self._sampled_at < self._interval:
             return False
         self._sampled_at = now
-        own, any_client = self._client.pending_since(), self._oldest_connection(now)
+        own, any_client = self._pending_since(), self._oldest_connection(now)
         waiting_since = own or any_client
         if waiting_since is None or now - waiting_since < self._interval:
             return False
-        self._sample_tokens()
+        with suppress(OSError):
+            self._sample(self._read_progress(max(self._interval, 1.0)))
         if now - max(waiting_since, self._progress_at) < self._deadline:
             return False
         if own is None:
@@ -49,17 +58,16 @@ class StallWatch:
             self._start_probe()
         return own is not None
 
-    def _sample_tokens(self) -> None:
-        try:
-            tokens = self._program.progress(self._client, max(self._interval, 1.0))
-        except httpx.HTTPError:
-            return
-        self.counts_tokens = tokens is not None
-        if (tokens := tokens or 0) != self._tokens:
-            self._tokens, self._progress_at = tokens, time.monotonic()
+    def _sample(self, progress: Progress | None) -> None:
+        self.counts_tokens, progress = progress is not None, progress or Progress(0)
+        # A prefill that its client gave up on has raised the mark, and the next one starts from below it.
+        is_new_request = (self._pending_since() or 0) > self._progress_at
+        if self.best is None or progress.done > self.best.done or is_new_request:
+            self.best, self._progress_at = progress, time.monotonic()
+        self.has_setbacks = progress.setbacks > self.best.setbacks
 
     def _oldest_connection(self, now: float) -> float | None:
-        listener = f":{self._client.port:04X}"
+        listener = f":{self._port:04X}"
         rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines() if listener in line)
         peers = [row[2] for row in rows if row[1].endswith(listener) and row[3] == _ESTABLISHED]
         self._connected_since = {peer: self._connected_since.get(peer, now) for peer in peers}

@@ -15,12 +15,13 @@ from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.reduce.reducer import Reducer
 from pytest_vllm_repro.scenario.case_file import case_source
 from pytest_vllm_repro.scenario.scenario import Request, Scenario, read_scenario, scenario_from_json
-from pytest_vllm_repro.support.output import say
+from pytest_vllm_repro.support.output import say, write_text
 from pytest_vllm_repro.support.paths import shipped_cases_dir
 from pytest_vllm_repro.support.text import count, one_line
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.verdict.bug import Bug
-from pytest_vllm_repro.verdict.symptoms import failure_signature, symptom_from_json
+from pytest_vllm_repro.verdict.same_failure import failure_signature
+from pytest_vllm_repro.verdict.symptoms import symptom_from_json
 
 _MOST_EARLIER_REQUESTS = 6
 
@@ -90,7 +91,7 @@ class Confirmer:
             [f"On {finding.build} and {finding.hardware}, with seed {finding.seed}."],
             shared=not finding.is_fatal and len(steps) == 1,
         )
-        self._folder.case_of(finding).write_text(source, encoding="utf-8")
+        write_text(self._folder.case_of(finding), source)
 
     def _run(self, findings: list[Finding], target: Target, states: dict[str, State], *, warm: bool) -> None:
         """`states` are by verdict. The files run in a folder without the user's pytest settings."""

@@ -3,14 +3,17 @@
 import hashlib
 import re
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from pytest_vllm_repro.hunt.coverage import Coverage
 from pytest_vllm_repro.support.errors import BadInput, Blocked
+from pytest_vllm_repro.support.output import as_json
 from pytest_vllm_repro.support.paths import replace_file
+from pytest_vllm_repro.support.reading import STORED, read_json
 from pytest_vllm_repro.triage.symptom import generalise, symptom_of
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.symptoms import Hang, HttpError, Symptom, WrongAnswer
@@ -50,7 +53,7 @@ class Finding:
 
 
 def symptom_for(fault: Fault) -> Symptom | None:
-    """None for a death that left no cause to tell it by."""
+    """Return the fault's symptom, or None for a death that left no cause to tell it by."""
     if fault.kind is FaultKind.HANG:
         return Hang(fault.phase)
     if fault.status:
@@ -61,7 +64,7 @@ def symptom_for(fault: Fault) -> Symptom | None:
 
 
 def finding_id(fault: Fault, symptom: Symptom) -> str:
-    """The same for one root cause, whichever request, seed or machine found it."""
+    """Return an id that is the same for one root cause, whichever request or machine found it."""
     described = symptom.to_json()
     described["match"] = QUOTED.sub("", described.get("match") or "")
     if fault.status and fault.cause and fault.cause.frames:
@@ -79,7 +82,7 @@ def summary_of(fault: Fault) -> str:
 
 
 def _message(fault: Fault) -> str:
-    """Of an error reply, up to its first escape."""
+    """Return the message of an error reply, up to its first escape."""
     found = re.search(r'"message": ?"([^"\\]*)', fault.reply)
     return found[1] if found else fault.reply
 
@@ -90,6 +93,23 @@ class HuntFolder:
 
     def findings(self) -> list[Finding]:
         return [self.read(file, Finding) for file in sorted(self.path.glob(f"*/{_FILE}"))]
+
+    def coverage(self) -> list[Coverage]:
+        """Return what each hunt in this folder, or merged into it, has tried."""
+        return [self._coverage_in(file) for file in self._coverage_files(self.path, "").values()]
+
+    def _coverage_files(self, folder: Path, depth: str) -> dict[str, Path]:
+        """Return a file for each hunt. Where no coverage was kept, its progress counts the single fields."""
+        files = (
+            file
+            for name in ("progress", "coverage")
+            for file in sorted(folder.glob(f"{depth}{name}/seed-*.json"))
+        )
+        return {file.name: file for file in files}
+
+    def _coverage_in(self, file: Path) -> Coverage:
+        stored = self.read(file, Coverage)
+        return replace(stored, requests=stored.fields_tried) if file.parent.name == "progress" else stored
 
     def case_of(self, finding: Finding) -> Path:
         return self.path / finding.id / f"test_{finding.id.replace('-', '_')}.py"
@@ -102,22 +122,26 @@ class HuntFolder:
 
     def read(self, file: Path, type: type[Stored]) -> Stored:
         try:
-            return msgspec.json.decode(file.read_bytes(), type=type)
-        except (OSError, msgspec.DecodeError) as error:
+            return msgspec.convert(read_json(file, STORED), type)
+        except (BadInput, msgspec.ValidationError) as error:
             raise BadInput(
                 f"cannot read {file}: {error}. Delete it, and the hunt does that part again"
             ) from None
 
     def write(self, name: Path, data: object) -> None:
         try:
-            replace_file(self.path / name, msgspec.json.encode(data))
+            replace_file(self.path / name, as_json(msgspec.to_builtins(data), indent=None).encode())
         except OSError as error:
             raise Blocked(f"cannot write to {self.path}: {error.strerror}; choose another --out") from None
 
     def merge(self, other: Path) -> None:
         """Of two findings with one cause, the one that got further stays. Progress stays with its folder."""
-        if not any(other.rglob("progress/seed-*.json")) and not any(other.rglob(_FILE)):
+        if not self._coverage_files(other, "**/") and not any(other.rglob(_FILE)):
             raise BadInput(f"{other} holds no hunt; give a folder that --out has written, or one above it")
+        for name, file in self._coverage_files(other, "**/").items():
+            own, theirs = self.path / "coverage" / name, self._coverage_in(file)
+            if not own.exists() or theirs.requests > self._coverage_in(own).requests:
+                self.write(Path("coverage", name), theirs)
         for file in sorted(other.rglob(_FILE)):
             finding = self.read(file, Finding)
             own = self.path / finding.id / _FILE

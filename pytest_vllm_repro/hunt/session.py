@@ -9,10 +9,11 @@ from pathlib import Path
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
 from pytest_vllm_repro.hunt.confirm import Confirmer, sent_in, suspects
+from pytest_vllm_repro.hunt.coverage import Coverage, tally
 from pytest_vllm_repro.hunt.drawing import draw
-from pytest_vllm_repro.hunt.findings import Finding, HuntFolder, finding_id, summary_of, symptom_for
+from pytest_vllm_repro.hunt.findings import Finding, HuntFolder, Stored, finding_id, summary_of, symptom_for
 from pytest_vllm_repro.hunt.known import similar_triggers, surely_known
-from pytest_vllm_repro.hunt.prober import Outcome, Prober
+from pytest_vllm_repro.hunt.prober import Effect, Prober
 from pytest_vllm_repro.hunt.requests import Requests
 from pytest_vllm_repro.hunt.schema import OpenApi
 from pytest_vllm_repro.hunt.setups import Flags, accepted_options, combinations
@@ -24,9 +25,11 @@ from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Request, Scenario, scenario_from_json
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.output import say
-from pytest_vllm_repro.support.signals import time_limit
+from pytest_vllm_repro.support.signals import time_limit, uninterrupted
 from pytest_vllm_repro.support.text import count, one_line
+from pytest_vllm_repro.trial.recording import result_of
 from pytest_vllm_repro.verdict.faults import Fault
+from pytest_vllm_repro.verdict.same_failure import cause_record
 
 _PLAIN = Launch(plain())
 # Values with longer replies, such as hundreds of choices, would slow every mixture that held them.
@@ -40,7 +43,7 @@ class _Round:
 
     models: int
     setups: int
-    """The halves of a set-up that is split count with it."""
+    """Sets of options. One that fails is split in two, and its halves are not counted again."""
     single_fields: int
     mixtures: int
 
@@ -73,34 +76,56 @@ class Hunt:
         self._steering = Steering()
 
     def run(self, budget: float) -> None:
-        """Ends by raising OutOfTime, or KeyboardInterrupt. Installing the build takes none of the budget."""
+        """Hunt until OutOfTime is raised, or Ctrl-C. Installing the build takes none of the budget."""
         with closing(self._prober):
             trial = self._prober.open()
             self._build = trial.build
-            self._hardware = hardware_label(self._prober.record(None, None)["hardware"])
-            file = Path("progress", f"seed-{self._seed}-{digest(self._build.id, self._hardware)}.json")
-            stored = self._folder.path / file
-            progress = self._folder.read(stored, Progress) if stored.exists() else Progress()
-            self._folder.write(file, progress)
-            end = time.monotonic() + budget
-            with time_limit(budget):
-                requests = Requests(self._schema(), self._seed)
-                for finding in self._own_findings():
-                    self._take_up(finding)
-                self._confirmer.confirm(self._own_findings())
-                while True:
-                    self._round(requests, progress)
-                    self._folder.write(file, progress)
-                    self._confirmer.confirm(self._own_findings())
-                    done = f"{count(self._prober.requests, 'request')}, {count(self._prober.starts, 'start')}"
-                    say(f"round {progress.round}: {done} so far, {end - time.monotonic():.0f} s left")
+            self._hardware = hardware_label(result_of(trial).record["hardware"])
+            name = f"seed-{self._seed}-{digest(self._build.id, self._hardware)}.json"
+            progress = self._stored(Path("progress", name), Progress())
+            coverage = self._stored(Path("coverage", name), Coverage(requests=progress.fields_tried))
+            self._prober.coverage = coverage
+            coverage.build, coverage.hardware, coverage.seed = (
+                self._build.spec.label,
+                self._hardware,
+                self._seed,
+            )
+            self._folder.write(Path("progress", name), progress)
+            try:
+                with time_limit(budget):
+                    self._hunt(name, progress, time.monotonic() + budget)
+            finally:
+                with uninterrupted():
+                    self._folder.write(Path("coverage", name), coverage)
 
-    def _schema(self) -> OpenApi:
+    def _stored(self, file: Path, default: Stored) -> Stored:
+        stored = self._folder.path / file
+        return self._folder.read(stored, type(default)) if stored.exists() else default
+
+    def _hunt(self, name: str, progress: Progress, end: float) -> None:
+        requests = self._requests()
+        for finding in self._own_findings():
+            self._take_up(finding)
+        self._confirmer.confirm(self._own_findings())
+        while True:
+            self._round(requests, progress)
+            self._folder.write(Path("progress", name), progress)
+            self._folder.write(Path("coverage", name), self._prober.coverage)
+            self._confirmer.confirm(self._own_findings())
+            done = f"{count(self._prober.requests, 'request')}, {count(self._prober.starts, 'start')}"
+            say(f"round {progress.round}: {done} so far, {end - time.monotonic():.0f} s left")
+
+    def _requests(self) -> Requests:
         self._prober.serve(_PLAIN)
         if self._prober.engine is None:
-            reason = self._prober.trial and self._prober.trial.judgement.reason
+            reason = self._prober.why_not_serving
             raise Blocked(f"nothing to hunt in: this build does not serve a plain generated model. {reason}")
-        return OpenApi(self._prober.engine.get("/openapi.json").raise_for_status().json())
+        schema = self._prober.engine.get("/openapi.json")
+        requests = Requests(OpenApi(schema.json() if schema.is_success else {"paths": {}}), self._seed)
+        if not requests.variations:
+            raise Blocked("nothing to hunt in: this build's /openapi.json names no route that generates")
+        self._prober.coverage.fields = len(requests.variations)
+        return requests
 
     def _round(self, requests: Requests, progress: Progress) -> None:
         on_gpu, key = self._build.platform != "cpu", f"{self._seed}-{progress.round}"
@@ -110,7 +135,8 @@ class Hunt:
         places = range(progress.fields_tried, len(requests.variations))[: size.single_fields]
         for place in places:
             outcome = self._send(_PLAIN, requests.request([requests.variations[place]]))
-            reply = outcome.reply
+            reply, coverage = outcome.reply, self._prober.coverage
+            coverage.fields_tried = max(coverage.fields_tried, place + 1)
             if (
                 reply
                 and reply.is_success
@@ -130,6 +156,7 @@ class Hunt:
         if not progress.setups_left:
             options = accepted_options(self._build, self._hardware, lambda: self._prober.open().engines)
             progress.setups_left = combinations(options, key) or [{}]
+            self._prober.coverage.options = len(options)
         self._try_options(progress.setups_left.pop(0), requests)
 
     def _try_options(self, flags: Flags, requests: list[Request]) -> None:
@@ -146,14 +173,16 @@ class Hunt:
         fault = self._prober.serve(launch)
         if fault:
             self._found(fault, launch)
+        elif self._prober.engine:
+            self._prober.coverage.note_served(launch)
         replies = [self._send(launch, request).reply for request in requests if self._prober.engine]
         return any(reply and reply.is_success and "tokenize" not in reply.url.path for reply in replies)
 
-    def _send(self, launch: Launch, request: Request) -> Outcome:
+    def _send(self, launch: Launch, request: Request) -> Effect:
         if self._steering.avoids(launch, request):
-            return Outcome()
+            return Effect()
         self._prober.serve(launch)
-        outcome = self._prober.send(request) if self._prober.engine else Outcome()
+        outcome = self._prober.send(request) if self._prober.engine else Effect()
         if outcome.fault:
             self._found(outcome.fault, launch)
         return outcome
@@ -161,17 +190,17 @@ class Hunt:
     def _found(self, fault: Fault, launch: Launch) -> None:
         symptom = symptom_for(fault)
         if symptom is None:
+            tally(self._prober.coverage.unexplained, fault.summary)
             return
         self._steering.deaths[id := finding_id(fault, symptom)] += 1
         if self._folder.has(id):
             return
-        record = self._prober.record(fault, None)
         finding = Finding(
             id,
             "found",
             summary_of(fault),
             fault.kind.value,
-            record["cause"] and dict(record["cause"]),
+            dict(cause_record(fault.cause)) if fault.cause else None,
             self._build.spec.label,
             self._hardware,
             self._seed,
@@ -196,4 +225,4 @@ class Hunt:
 
     def _own_findings(self) -> list[Finding]:
         here = (self._build.spec.label, self._hardware)
-        return [each for each in self._folder.findings() if (each.build, each.hardware) == here]
+        return [finding for finding in self._folder.findings() if (finding.build, finding.hardware) == here]

@@ -9,11 +9,11 @@ _VALUES = {
     "vllm_results": ("DIR", "vllm-results", "where results and their evidence go"),
     "vllm_expect": ("bug|fix", "", "expect this of every build, whatever the bugs' `affects` say"),
     "vllm_trials": ("N", "1", "run each test N times with fresh engines; one hit is `reproduced`"),
-    "vllm_start_timeout": ("SECONDS", "900", "how long an engine may take to start serving"),
+    "vllm_start_timeout": ("SECONDS", "900", "how long an engine's start may go without progress"),
     "vllm_hang_timeout": (
         "SECONDS",
         "",
-        "the longest wait for a token (default: 300; 60 on CPU builds)",
+        "how long a request may go without progress (default: 300; 60 on CPU builds)",
     ),
     "vllm_ray": ("HOST:PORT", "", "serve vllm_cluster from this running Ray cluster, not a private one"),
     "vllm_lease_timeout": ("SECONDS", "3600", "how long a test may wait for its devices"),

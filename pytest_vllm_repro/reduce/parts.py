@@ -1,15 +1,14 @@
 """Takes a scenario with one engine apart."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from pytest_vllm_repro.logs.commands import SHORT_OPTIONS
 from pytest_vllm_repro.scenario.launch import BACKEND
 from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Request, Scenario, Step
 from pytest_vllm_repro.scenario.sizes import DEVICE_SIZES, device_count
+from pytest_vllm_repro.support.command_line import flag_of, split_options
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.trial.pair.connectors import SIDES
 from pytest_vllm_repro.trial.pair.pair import common_launch
@@ -29,14 +28,14 @@ class Part(NamedTuple):
         return {
             "request": f"request {self.request}",
             "field": f"{self.name} in request {self.request}",
-            "flag": "--" + self.name.replace("_", "-"),
+            "flag": flag_of(self.name),
             "cluster": "the Ray cluster",
             "timing": "the requests' pauses and overlap",
         }.get(self.kind, self.name)
 
 
 def reducible(scenario: Scenario) -> Scenario:
-    """With the test's own requests. A config file, and arguments that decide the hardware, become flags."""
+    """Return it with only the test's own requests, and with its config file and sizes as flags."""
     if any(launch.is_script for launch in scenario.engines.values()):
         raise BadInput(
             "this test runs a script, which reduce cannot shrink; it needs a test that starts a server"
@@ -50,13 +49,12 @@ def reducible(scenario: Scenario) -> Scenario:
     scenario = replace(scenario, engines=dict.fromkeys(scenario.engines, scenario.launch.inlined()))
     args: list[str] = []
     flags: dict[str, Any] = {}
-    for group in _options(scenario.launch.args):
-        option, *values = [*group[0].split("=", 1), *group[1:]]
-        name = SHORT_OPTIONS.get(option.lstrip("-"), option.lstrip("-").replace("-", "_"))
-        if name in (*DEVICE_SIZES, BACKEND) and len(values) == 1:
-            flags[name] = int(values[0]) if values[0].isdecimal() else values[0]
+    for option in split_options(scenario.launch.args, has_model=True):
+        if option.name in (*DEVICE_SIZES, BACKEND) and len(option.values) == 1:
+            [value] = option.values
+            flags[option.name] = int(value) if value.isdecimal() else value
         else:
-            args += group
+            args += option.words
     flags |= {name: value for name, value in scenario.launch.flags.items() if value is not None}
     steps = tuple(step for step in scenario.steps if step.number)
     return with_launch(replace(scenario, steps=steps), args=tuple(args), flags=flags)
@@ -116,9 +114,9 @@ def without(scenario: Scenario, parts: Sequence[Part]) -> Scenario:
 
 
 def with_launch(scenario: Scenario, **changes: Any) -> Scenario:
-    """The Ray cluster shrinks to fit."""
+    """Return it with a changed launch, and a Ray cluster that is shrunk to fit."""
     launch = replace(scenario.launch, **changes)
-    nodes = {name: math.gcd(size, device_count(launch.flags)) for name, size in scenario.ray_nodes.items()}
+    nodes = {name: math.gcd(size, device_count(launch.options)) for name, size in scenario.ray_nodes.items()}
     return replace(scenario, engines=dict.fromkeys(scenario.engines, launch), ray_nodes=nodes)
 
 
@@ -135,11 +133,6 @@ def _without_fields(request: Step, gone: set[Part]) -> Step:
     return replace(request, body={name: request.body[name] for name in kept})
 
 
-def _options(words: Sequence[str]) -> list[list[str]]:
-    """Each option with its values."""
-    groups: list[list[str]] = []
-    for word in words:
-        if re.match(r"--?[A-Za-z]", word) or not groups:
-            groups.append([])
-        groups[-1].append(word)
-    return groups
+def _options(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return each option with its values."""
+    return [option.words for option in split_options(words, has_model=True)]

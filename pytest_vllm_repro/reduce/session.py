@@ -19,7 +19,7 @@ from pytest_vllm_repro.reduce.reducer import Finding, Reducer, what_was_dropped
 from pytest_vllm_repro.scenario.case_file import case_source, relaunched_source
 from pytest_vllm_repro.scenario.scenario import Scenario, read_scenario, write_files
 from pytest_vllm_repro.support.errors import Blocked, ReproError
-from pytest_vllm_repro.support.output import say
+from pytest_vllm_repro.support.output import say, write_text
 from pytest_vllm_repro.support.redact import REDACTED
 from pytest_vllm_repro.support.signals import OutOfTime, time_limit, uninterrupted
 from pytest_vllm_repro.support.text import one_line
@@ -234,7 +234,7 @@ class ReductionSession:
             self._saved_folders = [path.name for path in evidence.iterdir() if path.is_dir()]
             shutil.copytree(evidence, folder, dirs_exist_ok=True)
             write_files(folder, scenario.files)
-            self._case_file.write_text(source, encoding="utf-8")
+            write_text(self._case_file, source)
         except OSError as error:
             raise Blocked(
                 f"cannot write to {folder}: {error}; free some space or choose another --out"

@@ -17,7 +17,7 @@ from pytest_vllm_repro.engine.script_watch import ScriptWatch
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
 from pytest_vllm_repro.engine.values import note_values_read
-from pytest_vllm_repro.engine.watch import Watch
+from pytest_vllm_repro.engine.watch import Conditions, Watch
 from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
@@ -108,8 +108,12 @@ class TrialEngines:
         self.given_paths |= named_paths(program.launch)
         running, lease = self.launcher.start(command, may_fork=may_fork), self.launcher.lease
         client = Client(port, program.api_key(running.environment))
-        watch = watch_type(program, running, lease, cluster or NoCluster(), self.first_fault, self.deadlines)
-        server = Server(program, running, client, watch, self.first_fault)
+        on_cpu = bool(self.launcher.simulation) or self.launcher.build.platform == "cpu"
+        conditions = Conditions(self.deadlines.start, self.deadlines.hang, on_cpu, lease.trouble)
+        watch = watch_type(program, running, cluster or NoCluster(), self.first_fault, conditions)
+        server = Server(program, running, lease, client, watch, self.first_fault)
+        server.follows = [earlier.running.command.name for earlier in self.servers if earlier.has_served]
+        server.replaces = [earlier.running.command.name for earlier in self.servers if earlier.stopped]
         self.servers.append(server)
         if self.launcher.simulation:
             self.launcher.simulation.watch_for_gaps(self.first_fault, lambda: server.stopped)
@@ -132,7 +136,7 @@ class TrialEngines:
             # vLLM drops it across real nodes. Here it would see one host, and reach for GPUs of other nodes.
             defaults["disable_custom_all_reduce"] = True
         env = merge(
-            cpu.for_workers(launcher.lease.env(devices), device_count(launch.flags)),
+            cpu.for_workers(launcher.lease.env(devices), device_count(launch.options)),
             program.env(launcher.build.platform),
             cluster.engine_env() if cluster else {},
             dict(launch.env),

@@ -92,6 +92,8 @@ class Plan:
     starts_engines: bool = True
     wants_cluster: bool = False
     needs_values: bool = False
+    judges_answers: bool = False
+    """Whether a failed assertion is about the engine's answer, though no `WrongAnswer` says so."""
     needs_timing: bool = False
     parameters: str = "{}"
     """As JSON, those of the test's parameters that are plain data."""

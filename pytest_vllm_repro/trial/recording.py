@@ -2,27 +2,26 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import cast
 
 from pytest_vllm_repro.hardware.inventory import hardware_record
-from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.process.environment import ignored_variables
-from pytest_vllm_repro.records.record import FORMAT, BuildRecord, CauseRecord, HardwareRecord, Record
-from pytest_vllm_repro.support.redact import redact_data
+from pytest_vllm_repro.records.record import FORMAT, BuildRecord, HardwareRecord, Record
+from pytest_vllm_repro.support.redact import redact, redact_data
 from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.support.times import iso
+from pytest_vllm_repro.trial.evidence.capture import learn_secrets_sent
 from pytest_vllm_repro.trial.evidence.folder import ENGINE_LOG, command_line, write_evidence
 from pytest_vllm_repro.trial.pools.ray import RemoteEngines
-from pytest_vllm_repro.trial.result import Result, combine
+from pytest_vllm_repro.trial.result import Result
 from pytest_vllm_repro.trial.trial import WARM_ATTEMPT, Trial
 from pytest_vllm_repro.verdict.bug import bug_record
 from pytest_vllm_repro.verdict.expectation import expectation
 from pytest_vllm_repro.verdict.judge import Verdict
+from pytest_vllm_repro.verdict.same_failure import failure_fields
 
 _LONGEST_TEXT = 4000
-_MOST_FRAMES = 40
 
 
 def keep_evidence(trial: Trial, number: int) -> None:
@@ -48,6 +47,8 @@ def keep_evidence(trial: Trial, number: int) -> None:
 def result_of(trial: Trial) -> Result:
     """Return the trial's result as it stands. Ask once its engines are released, which can add notes."""
     exchanges = trial.opened.exchanges() if trial.opened else []
+    if trial.opened and not trial.evidence:
+        learn_secrets_sent(trial.opened)
     return Result(
         trial.judgement,
         trial.outcome,
@@ -63,10 +64,6 @@ def result_of(trial: Trial) -> Result:
     ).with_notes(*trial.notes, *trial.retry_notes)
 
 
-def make_record(trials: Sequence[Trial], started: datetime) -> Record:
-    return combine([result_of(trial) for trial in trials], started).record
-
-
 def _record(trial: Trial) -> Record:
     role, judgement, engines = trial.plan.role, trial.judgement, trial.opened
     fault, expected = judgement.fault, expectation(role.affects, trial.installed, trial.settings.expect)
@@ -78,7 +75,10 @@ def _record(trial: Trial) -> Record:
     hardware = hardware_record(
         trial.devices.inventory, platform, engines.launcher.lease.devices if engines else ()
     )
-    explanation = shorten(trial.plan.doc, _LONGEST_TEXT)
+    explanation = shorten(redact(trial.plan.doc), _LONGEST_TEXT)
+    failure = failure_fields(judgement)
+    if cause := failure["cause"]:
+        cause["message"] = shorten(redact(cause["message"]), _LONGEST_TEXT)
     record: Record = {
         "format": FORMAT,
         "test": trial.plan.test,
@@ -88,9 +88,9 @@ def _record(trial: Trial) -> Record:
         "verdict": judgement.verdict.value,
         "hits": int(judgement.verdict is Verdict.REPRODUCED),
         "trials": int(judgement.is_fair),
-        "reason": judgement.reason and shorten(judgement.reason, _LONGEST_TEXT),
+        "reason": judgement.reason and shorten(redact(judgement.reason), _LONGEST_TEXT),
         "masked_by": judgement.masked_by.id if judgement.masked_by else None,
-        "cause": _cause_record(fault.cause) if fault and fault.cause else None,
+        "cause": cause,
         "build": _build_record(trial),
         "hardware": cast(HardwareRecord, hardware),
         "started": iso(trial.started),
@@ -101,9 +101,9 @@ def _record(trial: Trial) -> Record:
         "bug": {**bug_record(role.bug, explanation), "flaky": role.flaky} if role.bug else None,
         "advice": role.advice,
         "expected": expected if role.name == "trigger" else "fix",
-        "fault": fault.kind.value if fault else None,
-        "phase": fault.phase if fault else None,
-        "status": fault.status if fault else None,
+        "fault": failure["fault"],
+        "phase": failure["phase"],
+        "status": failure["status"],
         "command": command_line(blamed, engines.launcher.folder) if blamed and engines else None,
         "log": f"{blamed.running.command.name}/{ENGINE_LOG}" if blamed else None,
         "start": engines.started if engines else None,
@@ -111,19 +111,11 @@ def _record(trial: Trial) -> Record:
     }
     if trial.plan.target.simulated:
         record["unrun_kernels"] = list(trial.simulator_report.unrun)
-    free_text = {name: redact_data(record.get(name)) for name in ("reason", "cause", "notes", "bug")}
-    return cast(Record, record | free_text)
-
-
-def _cause_record(cause: Cause) -> CauseRecord:
-    return {
-        "exception": cause.exception,
-        "message": shorten(cause.message, _LONGEST_TEXT),
-        "frames": [
-            re.sub(r".*/(?:site|dist)-packages/", "", str(frame)) for frame in cause.frames[-_MOST_FRAMES:]
-        ],
-        "process": cause.process,
+    free_text = {
+        name: redact_data(record.get(name))
+        for name in ("reason", "cause", "notes", "bug", "command", "advice")
     }
+    return cast(Record, record | free_text)
 
 
 def _build_record(trial: Trial) -> BuildRecord:

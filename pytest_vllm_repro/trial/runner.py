@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
+from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.signals import uninterrupted
 from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.trial.recording import keep_evidence, result_of
@@ -42,6 +43,12 @@ def run_once(
     return result_of(trial)
 
 
+def judge_ending(trial: Trial, ending: Exception) -> Result:
+    """Return the result of a trial on borrowed engines, whose body the caller has run to this ending."""
+    trial.conclude(ending)
+    return result_of(trial)
+
+
 def repeat(settings: Settings, attempt: Callable[[int, bool], Result]) -> Result:
     """Return the result of a test's trials. `attempt` runs the trial of that number, warm or cold."""
     started, results = datetime.now(UTC), []
@@ -68,4 +75,8 @@ def _after_retry(warm: Result, cold: Result) -> Result:
 
 
 def _brief(judgement: Judgement) -> str:
-    return f"{judgement.verdict}: {shorten(judgement.reason, 300)}" if judgement.reason else judgement.verdict
+    return (
+        f"{judgement.verdict}: {shorten(redact(judgement.reason), 300)}"
+        if judgement.reason
+        else judgement.verdict
+    )

@@ -37,7 +37,7 @@ def run_scenario(
     needs: Requirement | None = None,
 ) -> Result:
     """The evidence goes under `settings.run_folder`. Of `needs`, the scenario decides the count."""
-    count = max(device_count(launch.flags) for launch in scenario.engines.values())
+    count = max(device_count(launch.options) for launch in scenario.engines.values())
     needs = needs or Requirement(cpu=True)
     role = Role("trigger", bug, bug.affects, flaky=bug.flaky) if bug else Role()
     plan = Plan(
@@ -65,7 +65,7 @@ def _replay(scenario: Scenario, trial_engines: TrialEngines, refusals: list[int]
             for key, value in launch.env.items()
         }
         launch = replace(launch, env=env)
-        launch.without_secrets()
+        launch.learn_secrets()
         cluster = trial_engines.cluster(scenario.ray_nodes[name]) if name in scenario.ray_nodes else None
         engines[name] = trial_engines.serve(VllmServe(launch), cluster, name)
 

@@ -16,6 +16,7 @@ from pytest_vllm_repro.engine.values import were_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware.simulated.report import Report
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
+from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.observe import fault_when_probed, observed_fault
@@ -165,7 +166,7 @@ class Trial:
             if self._failed_while_pending:
                 self._settle(late, known_bugs)
             else:
-                self.notes.append(shorten(f"after the test had failed, {late.summary}", 300))
+                self.notes.append(shorten(redact(f"after the test had failed, {late.summary}"), 300))
 
     def _has_new_requests(self, engines: TrialEngines) -> bool:
         return engines.has_pending_requests or any(
@@ -180,9 +181,8 @@ class Trial:
         if _why_blocked(ending):
             return self.opened.fault() if self.opened else None
         bug = self.plan.role.bug
-        return observed_fault(
-            self.opened, ending, self._began, judges_answers=bool(bug and bug.is_in_answers)
-        )
+        judges_answers = self.plan.judges_answers or bool(bug and bug.is_in_answers)
+        return observed_fault(self.opened, ending, self._began, judges_answers=judges_answers)
 
     def _unless_skipped_over(self, fault: Fault | None) -> Fault | None:
         """A test may try its options, and skip if the build's parser lacks them."""
@@ -277,18 +277,3 @@ def _why_blocked(error: BaseException | None) -> str | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"{error}. Free some space and run the test again."
     return str(error) if isinstance(error, Blocked | BadInput) else None
-
-
-def run_trials(settings: Settings, attempt: Callable[[int, bool], Trial]) -> list[Trial]:
-    """`attempt` runs the trial of that number to its end, warm or cold."""
-    trials = []
-    for number in range(1, settings.trials + 1):
-        trial = attempt(number, settings.warm)
-        if trial.needs_cold_retry:
-            warm = f"{trial.judgement.verdict}: {shorten(trial.judgement.reason or '', 300)}"
-            trial = attempt(number, False)
-            trial.notes.append(f"retried cold after a warm start ({WARM_ATTEMPT}/) was {warm}")
-        trials.append(trial)
-        if trial.ends_trials:
-            break
-    return trials

@@ -11,6 +11,8 @@ from pytest_vllm_repro.logs.cause import Cause
 
 Phase = Literal["start", "serving"]
 
+_LONGEST_SHOWN = 300
+
 
 class FaultKind(StrEnum):
     CRASH = "crash"
@@ -42,6 +44,24 @@ class Fault:
     """Lines of the log that explain a vague cause, such as NCCL's warning."""
     is_scripts_own: bool = False
     """A script raised it outside vLLM's code, so it may be the script's judgement of an answer."""
+
+
+def http_fault(path: str, status: int | None, text: str, *, in_stream: bool) -> Fault:
+    """Return the fault of an error reply, or of an error event inside a stream."""
+    where, shown = " in its stream" if in_stream else "", " ".join(text.split())[:_LONGEST_SHOWN]
+    summary = f"{path.partition('?')[0]} answered {status}{where}: {shown}"
+    return Fault(FaultKind.HTTP, summary, status=status, reply=text)
+
+
+def body_fault(error: BaseException) -> Fault:
+    """Return the fault of a test that raised for a reason of its own."""
+    first_line = str(error).strip().partition("\n")[0][:_LONGEST_SHOWN]
+    return Fault(FaultKind.BODY, ": ".join(filter(None, (type(error).__name__, first_line))))
+
+
+def mute_fault(engine: str, refusal: str, log: Path) -> Fault:
+    """Return the fault of an engine that lives, but has refused the request for proof of that."""
+    return Fault(FaultKind.BODY, f"{engine} is running but does not generate: {refusal}", log=log)
 
 
 class EngineFault(Exception):

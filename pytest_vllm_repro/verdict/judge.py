@@ -1,12 +1,18 @@
 """From what went wrong to a verdict. Only this bug counts as this bug."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TYPE_CHECKING, Protocol
 
-from pytest_vllm_repro.verdict.bug import Bug
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.host_trouble import host_trouble
+from pytest_vllm_repro.verdict.symptoms import Symptom
+
+if TYPE_CHECKING:
+    from pytest_vllm_repro.verdict.bug import Bug
 
 _CONFIG_CHECKS = frozenset({"create_engine_config", "validate_parsed_serve_args", "from_cli_args"})
 _REFUSALS = frozenset({"ValidationError", "ValueError", "NotImplementedError"})
@@ -42,8 +48,15 @@ class Judgement:
         return self.verdict not in (Verdict.SKIPPED, Verdict.BLOCKED)
 
 
-def judge(fault: Fault, bug: Bug | None, known_bugs: Iterable[Bug]) -> Judgement:
-    """`bug` is the test's own, or None for a plain test."""
+class HasSymptoms(Protocol):
+    """A `Bug`, or what `repro.sh` knows of one."""
+
+    @property
+    def symptoms(self) -> Sequence[Symptom]: ...
+
+
+def judge(fault: Fault, bug: HasSymptoms | None, known_bugs: Iterable[Bug]) -> Judgement:
+    """Return the verdict on a fault. `bug` is the test's own, or None for a plain test."""
     matching = [symptom for symptom in bug.symptoms if symptom.matches(fault)] if bug else []
     # A bug may itself look like a refusal or like trouble on the host, but then it has to say so precisely.
     is_precise = any(symptom.is_precise for symptom in matching)
@@ -55,7 +68,7 @@ def judge(fault: Fault, bug: Bug | None, known_bugs: Iterable[Bug]) -> Judgement
     return Judgement(Verdict.FAILED, fault.summary, fault, next(masks, None))
 
 
-def _why_unfair(fault: Fault, bug: Bug | None, *, claimed: bool) -> str | None:
+def _why_unfair(fault: Fault, bug: HasSymptoms | None, *, claimed: bool) -> str | None:
     if fault.kind is FaultKind.INTERFERENCE:
         return fault.summary
     if fault.kind is FaultKind.HANG and fault.phase == "start" and not claimed:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading
-from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, Phase
 
@@ -21,14 +20,9 @@ _GENERIC = re.compile(
 _FILLER = re.compile(r"(?i)\b(?:an?|was|encountered|error|failed|with)\b|[\W\d]")
 
 
-_CHANGES_BETWEEN_RUNS = re.compile(
-    r"(?:/[\w.+@=-]+){2,}|0x[0-9a-f]+|[0-9a-f-]{8,}|(?<![\w.])\d+(?:\.\d+)?|\.\d+"
-)
-
-
 @dataclass(frozen=True)
 class Symptom:
-    """A new one is a subclass in this file that overrides what differs."""
+    """The base of all symptoms. A new one is a subclass in this file that overrides what differs."""
 
     fault_kind: ClassVar[FaultKind]
     needs_values: ClassVar[bool] = False
@@ -39,7 +33,7 @@ class Symptom:
 
     @property
     def is_precise(self) -> bool:
-        """Precise enough to claim a fault that would otherwise be put down to the host or the options."""
+        """Whether it may claim a fault that would otherwise be put down to the host or the options."""
         return False
 
     @property
@@ -50,16 +44,6 @@ class Symptom:
     def doubt_about(self, reading: Reading) -> str | None:
         """For triage: None if the log does not fit, "" if it surely does, and otherwise the doubt."""
         return None
-
-    @classmethod
-    def signature(cls, record: Record) -> str:
-        """What two records of one such failure share: no number, id or path of a single run."""
-        return f"{record.get('status') or ''} {_CHANGES_BETWEEN_RUNS.sub('#', _telling_words(record))}"
-
-    def in_replay(self) -> dict[str, Any]:
-        """For `repro.sh`: the facts of such a failure, and patterns for its log or its reply."""
-        given = {name: value for name, value in self.to_json().items() if value is not None}
-        return {"patterns": [given.pop("match")] if "match" in given else [], "facts": given}
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": type(self).__name__, **asdict(self)}
@@ -115,17 +99,6 @@ class Crash(Symptom):
             return fault.phase == "serving"
         return fault.cause is not None and self.matches_cause(fault.cause)
 
-    def in_replay(self) -> dict[str, Any]:
-        facts = {"kind": "Crash", "engine": self.engine, "phase": None if self.names_cause else "serving"}
-        # The log is searched as a whole, where a message neither begins a line nor ends the text.
-        message = self.match and re.sub(r"^(\(\?\w+\))?\^?", r"(?m)\1", self.match)
-        exception = (self.exception or "").rpartition(".")[2]
-        patterns = [message, self.frame and f"in {self.frame}", not exception.startswith("SIG") and exception]
-        return {
-            "facts": {name: value for name, value in facts.items() if value},
-            "patterns": [*filter(None, patterns)],
-        }
-
     def matches_cause(self, cause: Cause) -> bool:
         return (
             self.names_cause
@@ -146,7 +119,7 @@ class Crash(Symptom):
     def _doubt_about_cause(self, cause: Cause, hearsay: bool) -> str | None:
         found = re.search(self.match, cause.message) if self.match else None
         if self.match and not found:
-            generic = [each.lower() for each in _GENERIC.findall(self.match) if not each.endswith("error")]
+            generic = [sign.lower() for sign in _GENERIC.findall(self.match) if not sign.endswith("error")]
             shared = next((words for words in generic if words in cause.message.lower()), None)
             return f'only "{shared}" fits, and many bugs end in that' if shared else None
         # Markdown takes the underscores of `__init__` for emphasis.
@@ -168,7 +141,7 @@ class Crash(Symptom):
 
 @dataclass(frozen=True)
 class Hang(Symptom):
-    """No token for the deadline while a request is pending; `phase="start"` claims the start-up deadline."""
+    """A pending request made no progress until the deadline; `phase="start"` claims that of start-up."""
 
     fault_kind = FaultKind.HANG
     phase: Phase = "serving"
@@ -179,10 +152,6 @@ class Hang(Symptom):
 
     def matches(self, fault: Fault) -> bool:
         return super().matches(fault) and fault.phase == self.phase
-
-    @classmethod
-    def signature(cls, record: Record) -> str:
-        return record.get("phase") or ""
 
 
 @dataclass(frozen=True)
@@ -240,20 +209,12 @@ class Garbage(Symptom):
     fault_kind = FaultKind.GARBAGE
     needs_values = True
 
-    @classmethod
-    def signature(cls, record: Record) -> str:
-        return ""
-
 
 @dataclass(frozen=True)
 class Leak(Symptom):
     """The engine's memory keeps growing under load, or stays held after it is gone."""
 
     fault_kind = FaultKind.LEAK
-
-    @classmethod
-    def signature(cls, record: Record) -> str:
-        return ""
 
 
 @dataclass(frozen=True)
@@ -280,30 +241,12 @@ class Slowdown(Symptom):
 
 
 def symptom_types() -> dict[str, type[Symptom]]:
-    return {each.__name__: each for each in Symptom.__subclasses__()}
+    return {kind.__name__: kind for kind in Symptom.__subclasses__()}
 
 
 def symptom_from_json(data: dict[str, Any]) -> Symptom:
     fields = dict(data)
     return symptom_types()[fields.pop("kind")](**fields)
-
-
-def failure_signature(record: Record) -> tuple[str | None, str]:
-    """Equal for two records of the same failure, also where no bug describes it."""
-    fault = record.get("fault")
-    owner = next((each for each in symptom_types().values() if each.fault_kind == fault), Symptom)
-    return fault, owner.signature(record)
-
-
-def _telling_words(record: Record) -> str:
-    """The first line of a failure, and more where countless failures share that line."""
-    first, _, rest = explanation(record).strip().partition("\n")
-    if re.search(r"\d validation errors? for \S+$", first):
-        return f"{first} {rest.partition(' [type=')[0]}"
-    cause = record["cause"]
-    if cause and not cause["message"] and (frames := cause.get("frames")):
-        return f"{first} in {frames[-1].rpartition(' in ')[2]}"
-    return first
 
 
 def _is_dotted_name(name: object) -> bool:

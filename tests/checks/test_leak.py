@@ -2,7 +2,7 @@ from itertools import accumulate
 
 import pytest
 
-from pytest_vllm_repro.guest.replay.rules import steady_growth
+from pytest_vllm_repro.checks.memory_growth import steady_growth, watch_memory
 
 LEAKS = """
 import subprocess
@@ -58,3 +58,24 @@ def test_verdicts_of_memory_checks(run_cases):
 )
 def test_only_growth_that_goes_on_counts(steps, growth):
     assert steady_growth(list(accumulate(steps, initial=10_000))) == growth
+
+
+@pytest.mark.parametrize(
+    ("kib_in_round", "kind"),
+    [
+        (lambda number, one_by_one: 100, "leak"),
+        (lambda number, one_by_one: 0 if one_by_one else 100, "leak"),
+        (lambda number, one_by_one: 0 if one_by_one or number > 150 else 100, None),
+        (lambda number, one_by_one: 0 if one_by_one else 12_000 // number, "interference"),
+    ],
+    ids=["every request", "only under load", "a cache that fills late", "a cache that is still filling"],
+)
+def test_a_cache_on_a_busy_host_is_no_leak(kib_in_round, kind):
+    steps = []
+
+    def run_round(number, one_by_one):
+        steps.append(1024 * kib_in_round(number, one_by_one))
+        return {"the host": sum(steps)}
+
+    fault = watch_memory(run_round, 1, 32)[1]
+    assert (fault and fault.kind) == kind

@@ -46,6 +46,7 @@ def test_an_interrupted_hunt_resumes_and_its_cases_reproduce(standin, tmp_path):
     crash, error = answer["findings"]
     assert (crash["cause"]["exception"], error["kind"], answer["left_out"]) == ("KeyError", "http", [])
     assert "privately" in said
+    assert 0 < answer["covered"][0]["fields_tried"] == answer["covered"][0]["fields"]
     assert '"best_of": -1' in Path(crash["case"]).read_text()
     assert "KeyError" in Path(crash["case"]).with_name("report.md").read_text()
     records = run_tests([crash["case"]], [str(standin()), str(standin("0.21.0+cpu"))], results=tmp_path / "r")
@@ -69,6 +70,23 @@ def test_a_damaged_finding_is_named(content, tmp_path):
     done = only_list("--merge=other")
     assert (done.returncode, done.stdout) == (2, "")
     assert "cannot read other/crash-1/finding.json" in done.stderr
+
+
+def test_a_hunt_that_tried_nothing_gives_no_all_clear(standin, monkeypatch):
+    monkeypatch.setenv("STANDIN_START", "sleep:60")
+    done = subprocess.run(
+        [*COMMAND[:-1], "--budget=1", f"--vllm={standin()}"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.startswith("NO FAIR TRIAL")) == (1, True), done.stderr
+    assert "0 findings" not in done.stdout
+    assert (only_list().returncode, json.loads(only_list().stdout)["fair"]) == (1, False)
+
+
+def test_a_folder_that_kept_only_its_progress_counts_as_tried(tmp_path):
+    (tmp_path / "other/progress").mkdir(parents=True)
+    (tmp_path / "other/progress/seed-0-a.json").write_text('{"round": 1, "fields_tried": 40}')
+    done = only_list("--merge=other")
+    assert (done.returncode, json.loads(done.stdout)["covered"][0]["requests"]) == (0, 40)
 
 
 def test_merging_a_folder_without_a_hunt_is_refused():

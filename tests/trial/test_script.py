@@ -145,6 +145,43 @@ def test_it(vllm_serve):
     assert (status, "not the recorded failure" in output) == (2, True), output
 
 
+@pytest.mark.parametrize(
+    ("symptom", "shown", "other", "verdict"),
+    [
+        ('Crash("SIGSEGV")', "segfault", "crash", "failed"),
+        ('Crash("SIGSEGV")', "segfault", "kill", "blocked"),
+        ('Crash("OSError")', "crash:OSError:odd", "crash:OSError:No space left on device", "blocked"),
+        ('Crash("ValueError")', "crash:ValueError:x", "status:400;crash", "failed"),
+    ],
+    ids=["another crash", "a kill from outside", "a full disk", "an error that was survived"],
+)
+def test_the_verdict_is_the_plugins(script_of, symptom, shown, other, verdict):
+    script = script_of(f"""
+@bug({symptom})
+def test_it(vllm_serve):
+    vllm_serve(MODEL).complete("{shown}")
+""")
+    assert script()[0] == 1
+    scenario = script.folder / "scenario.json"
+    scenario.write_text(scenario.read_text().replace(f'"{shown}"', f'"{other}"'))
+    status, output = script()
+    assert (status, f"Verdict: {verdict}" in output) == (2, True), output
+
+
+def test_an_engine_is_stopped_before_the_one_that_replaced_it_starts(script_of):
+    script = script_of("""
+@pytest.mark.bug(BUG)
+def test_it(vllm_serve):
+    first = vllm_serve(MODEL)
+    first.complete("fine")
+    first.stop()
+    vllm_serve(MODEL).complete("crash")
+""")
+    status, output = script()
+    assert status == 1, output
+    assert output.index("POST /v1/completions: 200") < output.index("Starting engine-2")
+
+
 def test_no_secret_reaches_the_evidence(script_of):
     names = "HF_TOKEN_READ API_KEYS PGPASSWORD AZURE_STORAGE_CONNECTION_STRING OTEL_EXPORTER_OTLP_HEADERS ODD"
     env = {name: f"k={name.lower()}-s3cr3t;other=1" for name in names.split()}

@@ -92,6 +92,8 @@ def import_vllm(for_gpu: bool) -> tuple[Any, Callable[[list[str]], Any], Callabl
     platform = ensure_platform()
     if for_gpu and platform.is_cpu():
         # What only a CPU cannot do is no fault of a case that is meant for GPUs.
+        if not hasattr(platform, "check_and_update_config"):
+            raise ImportError(f"vLLM's {type(platform).__name__} has no check_and_update_config")
         type(platform).check_and_update_config = staticmethod(accept_for_gpu)
 
     from vllm.engine.arg_utils import AsyncEngineArgs, FlexibleArgumentParser
@@ -132,6 +134,8 @@ def check_parser_names(args: Any) -> None:
             args.enable_auto_tool_choice = bool(args.tool_call_parser)
             server.validate_api_server_args(args)
             return
+    if args.tool_call_parser or getattr(args, "reasoning_parser", None):
+        raise ImportError(f"none of {', '.join(SERVER_MODULES)} has validate_api_server_args")
 
 
 def accept_for_gpu(config: Any) -> None:

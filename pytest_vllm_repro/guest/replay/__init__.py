@@ -1,1 +1,1 @@
-"""Sends a recorded scenario again. Each evidence folder has a copy, which needs only Python 3.9."""
+"""Sends recorded requests, and holds the rules about replies that the plugin shares with `repro.sh`."""

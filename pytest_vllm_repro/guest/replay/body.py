@@ -1,4 +1,4 @@
-"""Runs a test's own code against engines that serve already, with neither pytest nor the plugin."""
+"""Runs a test's own code with neither pytest nor the plugin."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import httpx
 
 from .endpoint import Endpoint, loopback_client, prepare
-from .player import Address
+from .player import Address, Reply
 from .promises import assert_keeps_promises
 from .rules import EventScanner, metric_samples
 
@@ -40,10 +41,25 @@ class _Absent:
     __hash__ = object.__hash__
 
 
+class Served(Protocol):
+    """An engine that `repro.sh` has started and watches."""
+
+    address: Address
+    log: Path
+
+    def waiting(self) -> AbstractContextManager[object]: ...
+    def prove_alive(self) -> None: ...
+    def stop(self) -> None: ...
+
+
 class _Engine(Endpoint):
-    def __init__(self, address: Address, log: Path, on_reply: Callable[[str, int], None]) -> None:
-        self._address, self._log, self._on_reply = address, log, on_reply
-        self._http = loopback_client(self.url, address.headers)
+    def __init__(self, served: Served, on_reply: Callable[[str, Reply], None]) -> None:
+        self._served, self._address, self._on_reply = served, served.address, on_reply
+        self._http = loopback_client(self.url, served.address.headers)
+
+    def stop(self) -> None:
+        self._served.prove_alive()
+        self._served.stop()
 
     @property
     def url(self) -> str:
@@ -55,7 +71,7 @@ class _Engine(Endpoint):
 
     @property
     def log(self) -> str:
-        return self._log.read_text(encoding="utf-8", errors="replace")
+        return self._served.log.read_text(encoding="utf-8", errors="replace")
 
     @property
     def _headers(self) -> Mapping[str, str]:
@@ -65,31 +81,34 @@ class _Engine(Endpoint):
         return sum(metric_samples(self.get("/metrics").text, name))
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
-        reply, scanner = prepare(self._http, method, path, **options)(), EventScanner()
+        with self._served.waiting():
+            reply, scanner = prepare(self._http, method, path, **options)(), EventScanner()
         scanner.feed(reply.content)
         print(" ".join(f"{method} {path}: {reply.status_code} {reply.text[:500]}".split()), flush=True)
-        self._on_reply(path, scanner.error_code or reply.status_code)
+        self._on_reply(
+            path,
+            Reply(scanner.error_code or reply.status_code, scanner.error or reply.text, bool(scanner.error)),
+        )
         return reply
 
 
 def failed_assertion(
     test: Mapping[str, Any],
     folder: Path,
-    engines: Mapping[Path, Address],
-    on_reply: Callable[[str, int], None],
+    serve: Callable[[], Served],
+    on_reply: Callable[[str, Reply], None],
 ) -> str | None:
-    """Its message, or None if the test passes. `engines` are by their logs, in the order of their starts."""
+    """Return the message of the assertion that fails, if one does. `serve` starts the next engine."""
     for name in ("pytest", "pytest_vllm_repro"):
         sys.modules[name] = _Absent(name)  # type: ignore[assignment]
     vars(sys.modules["pytest_vllm_repro"])["assert_keeps_promises"] = assert_keeps_promises
     path = str(folder / test["file"])
     function = runpy.run_path(path)[test["function"]]
-    unclaimed = [_Engine(address, log, on_reply) for log, address in engines.items()]
     arguments = dict(test["parameters"])
     if "vllm_engine" in test["fixtures"]:
-        arguments["vllm_engine"] = unclaimed.pop(0)
+        arguments["vllm_engine"] = _Engine(serve(), on_reply)
     if "vllm_serve" in test["fixtures"]:
-        arguments["vllm_serve"] = lambda *args, **flags: unclaimed.pop(0)
+        arguments["vllm_serve"] = lambda *args, **flags: _Engine(serve(), on_reply)
     _Absent.is_running = True
     try:
         function(**arguments)

@@ -1,4 +1,4 @@
-"""What counts as an error event, as garbage and as a leak, for the plugin and for `repro.sh` alike."""
+"""What counts as an error event and as garbage, for the plugin and for `repro.sh` alike."""
 
 from __future__ import annotations
 
@@ -6,12 +6,8 @@ import json
 import math
 import random
 import re
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-TOKEN_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 
 _LONGEST_EVENT = 1 << 16
 # Every vocabulary has these ids, and few keep special tokens among them.
@@ -20,12 +16,6 @@ _SHORTEST_JUDGED = 12
 _LONG_RUN = 32
 _RULER_CHARACTERS = "-_=*.#~"
 _UNDECODABLE = "\ufffd"
-_JUDGED_ROUNDS = 5
-_FEWEST_ROUNDS = 8
-# A CPU build keeps memory for each new shape of batch, and a busy host takes long to show it them all.
-_MOST_ROUNDS = 60
-# Pages of mapped files are left out: the kernel drops and shares those as it likes.
-_OWN_MEMORY = ("RssAnon:", "RssShmem:", "VmSwap:")
 
 
 class EventScanner:
@@ -72,7 +62,7 @@ def answers(reply: Mapping[str, Any]) -> Iterator[str]:
 
 
 def garbage_in(reply: Mapping[str, Any]) -> str | None:
-    flaws = (f"the answer {flaw}: {each[-60:]!r}" for each in answers(reply) if (flaw := _flaw(each)))
+    flaws = (f"the answer {flaw}: {text[-60:]!r}" for text in answers(reply) if (flaw := _flaw(text)))
     return next(flaws, None)
 
 
@@ -95,35 +85,3 @@ def arrivals(rate: float, count: int, input_tokens: int, seed: int) -> Iterator[
     for _ in range(count):
         yield at, chance.choices(_ORDINARY_TOKENS, k=input_tokens)
         at += chance.expovariate(1) / rate if math.isfinite(rate) else 0
-
-
-def watch_memory(
-    run_round: Callable[[int], Mapping[str, int]], requests: int, kib_per_request: float
-) -> tuple[dict[str, list[int]], str | None]:
-    """Runs rounds until memory settles. Returns the bytes in use after each, and any leak."""
-    history: dict[str, list[int]] = {}
-    for number in range(1, _MOST_ROUNDS + 1):
-        for place, used in run_round(number).items():
-            history.setdefault(place, []).append(used)
-        growth = {place: steady_growth(sizes) / requests / 1024 for place, sizes in history.items()}
-        worst = max(growth, key=growth.__getitem__)
-        if number >= _FEWEST_ROUNDS and growth[worst] <= kib_per_request:
-            return history, None
-    return history, (
-        f"memory on {worst} still grows by {growth[worst]:.0f} KiB a request after {number * requests} "
-        f"requests: from {history[worst][0] >> 20} to {history[worst][-1] >> 20} MiB"
-    )
-
-
-def steady_growth(sizes: Sequence[int]) -> float:
-    """The median of the latest steps, which neither a warm-up nor one pool's expansion moves."""
-    steps = [sizes[at] - sizes[at - 1] for at in range(1, len(sizes))]
-    return statistics.median(steps[-_JUDGED_ROUNDS:] or [0])
-
-
-def own_bytes(pid: int) -> int:
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-    except OSError:
-        return 0
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(_OWN_MEMORY))

@@ -22,6 +22,9 @@ ENDED = "vllm-repro: the script's own code has ended"
 _SCRIPT_VARIABLE = "REPRO_SCRIPT"
 # Every request and every token of `LLM` and `AsyncLLM` passes through it, in the script's own process.
 _OUTPUTS = "vllm.v1.engine.output_processor"
+# Either of these makes an `OutputProcessor`, so by the end of its import that has been loaded.
+_FRONT_ENDS = ("vllm.v1.engine.llm_engine", "vllm.v1.engine.async_llm")
+_COUNTED = ("add_request", "process_outputs", "abort_requests")
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -95,9 +98,13 @@ def _count_outputs(module: Any, status: _Status) -> None:
 
         return wrapper
 
-    for name in ("add_request", "process_outputs", "abort_requests"):
-        with contextlib.suppress(AttributeError):
-            setattr(module.OutputProcessor, name, counting(getattr(module.OutputProcessor, name)))
+    processor = getattr(module, "OutputProcessor", None)
+    # Without these the script could hang unseen, so their absence ends the trial.
+    if missing := [name for name in (*_COUNTED, "has_unfinished_requests") if not hasattr(processor, name)]:
+        status.note(cannot_count=f"{_OUTPUTS}.OutputProcessor.{missing[0]}")
+        return
+    for name in _COUNTED:
+        setattr(processor, name, counting(getattr(processor, name)))
 
 
 def _parse(path: str) -> ast.Module:
@@ -127,7 +134,7 @@ def _run(path: str) -> None:
 def _define(path: str, names: dict[str, Any]) -> None:
     """A worker may be sent one of the script's classes or functions."""
     for node in _parse(path).body:
-        calls = any(isinstance(each, ast.Call) for each in ast.walk(node))
+        calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
         if isinstance(node, _DEFINITIONS) or (isinstance(node, (ast.Assign, ast.AnnAssign)) and not calls):
             with contextlib.suppress(Exception):
                 exec(compile(ast.Module([node], []), path, "exec", dont_inherit=True), names)
@@ -143,13 +150,16 @@ def _main() -> None:
     sys.meta_path.insert(0, _Imports(status))
     if "vllm" in sys.modules:  # A warm start.
         status.note(uses_vllm=True)
-        _count_outputs(sys.modules.get(_OUTPUTS), status)
+    if _OUTPUTS in sys.modules:
+        _count_outputs(sys.modules[_OUTPUTS], status)
     try:
         _run(path)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             _report(error, status)
             sys.exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+    if _OUTPUTS not in sys.modules and any(name in sys.modules for name in _FRONT_ENDS):
+        status.note(cannot_count=_OUTPUTS)
     os.write(2, f"\n{ENDED}\n".encode())
     status.note(ended=True)
 
@@ -159,7 +169,7 @@ def _report(error: BaseException, status: _Status) -> None:
     while below and below.tb_frame.f_globals is globals():
         below = below.tb_next
     traceback.print_exception(type(error), error, below)
-    frames = [(each.filename, each.lineno, each.name) for each in traceback.extract_tb(below)]
+    frames = [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(below)]
     status.note(raised={"exception": type(error).__name__, "message": str(error), "frames": frames})
 
 

@@ -14,7 +14,6 @@ from pytest_vllm_repro.guest.replay.player import EVIDENCE
 from pytest_vllm_repro.scenario.given_files import GivenFiles
 from pytest_vllm_repro.scenario.scenario import SCENARIO_FILE, write_files
 from pytest_vllm_repro.support.output import as_json, write_json, write_text
-from pytest_vllm_repro.support.paths import GUEST_DIR
 from pytest_vllm_repro.support.redact import (
     READ_BY_ENGINES,
     learn_secrets_in,
@@ -75,9 +74,7 @@ def _write_replay(folder: Path, trial: Trial, engines: TrialEngines) -> None:
     plan, probes = replay_plan(scenario, trial, engines, given)
     write_json(folder / SCENARIO_FILE, scenario.to_json())
     write_files(folder, {name: redact_bytes(content) for name, content in scenario.files.items()})
-    write_files(
-        folder, probes | {f"replay/{each.name}": each.read_bytes() for each in GUEST_DIR.glob("replay/*.py")}
-    )
+    write_files(folder, probes)
     write_text(folder / "replay" / "plan.json", json.dumps(plan, indent=2))
     write_text(
         folder / "repro.sh", repro_script(scenario, trial, engines, given, runs_test=bool(plan["test"]))

@@ -1,6 +1,5 @@
-"""What the evidence's copy of `guest/replay` has to know besides the scenario."""
+"""What the evidence's copy of the plugin has to know besides the scenario."""
 
-import re
 from typing import Any
 
 import httpx
@@ -11,20 +10,21 @@ from pytest_vllm_repro.scenario.scenario import Request, Scenario
 from pytest_vllm_repro.support.redact import REDACTED
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.evidence.own_code import NotReplayable, own_code
+from pytest_vllm_repro.trial.evidence.plugin_copy import PLUGIN_COPY, plugin_copy
 from pytest_vllm_repro.trial.pair.connectors import SIDES
 from pytest_vllm_repro.trial.trial import Trial
 from pytest_vllm_repro.verdict.faults import FaultKind
 from pytest_vllm_repro.verdict.judge import Verdict
+from pytest_vllm_repro.verdict.same_failure import signature_of
 
-_ANY_FAILURE: dict[str, Any] = {"facts": {}, "patterns": []}
 _OWN_CODE = "the test failed in its own code, which is not replayed"
 
 
 def replay_plan(
     scenario: Scenario, trial: Trial, engines: TrialEngines, given: GivenFiles
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Also returns the files that it names."""
-    files: dict[str, bytes] = {}
+    """Return the contents of `plan.json`, and the files that the replay needs."""
+    files = {PLUGIN_COPY: plugin_copy()}
     described = {
         server.running.command.name: {
             "port": server.client.port,
@@ -34,6 +34,11 @@ def replay_plan(
             "last_words": server.program.last_words.pattern.decode(),
             "probes": _probes(server, given, files),
             "is_script": server.program.launch.is_script,
+            "is_side": server.running.command.name in SIDES,
+            "is_container": engines.launcher.build.image is not None,
+            "follows": server.follows,
+            "replaces": server.replaces,
+            "cluster": _cluster(server, engines),
         }
         for server in engines.servers
     }
@@ -44,10 +49,39 @@ def replay_plan(
         try:
             test, code = own_code(trial, engines)
             files |= code
-            omissions = [each for each in omissions if each != _OWN_CODE]
+            omissions = [omission for omission in omissions if omission != _OWN_CODE]
         except NotReplayable as lack:
-            omissions = [*(each for each in omissions if each != _OWN_CODE), str(lack)]
-    return {"engines": described, "symptoms": _symptoms(trial), "omissions": omissions, "test": test}, files
+            omissions = [*(omission for omission in omissions if omission != _OWN_CODE), str(lack)]
+    verdict = trial.judgement.verdict
+    plan = {
+        "engines": described,
+        "platform": engines.launcher.build.platform,
+        "test": test,
+        "symptoms": [symptom.to_json() for symptom in bug.symptoms] if bug else [],
+        "needs_values": trial.needs_values,
+        "failure": signature_of(trial.judgement) if verdict is Verdict.FAILED else None,
+        # A trigger's evidence is about its bug alone.
+        "any_failure_counts": verdict is Verdict.CLEAN and trial.plan.role.name != "trigger",
+        "omissions": omissions,
+        "when_clean": _when_clean(scenario, runs_test=test is not None),
+    }
+    return plan, files
+
+
+def _cluster(server: Server, engines: TrialEngines) -> tuple[str, list[str]]:
+    """Return the names of the engine's Ray cluster and of its nodes on this host."""
+    cluster = next((cluster for cluster in engines.clusters if cluster is server.watch.cluster), None)
+    return (cluster.name, [node.command.name for node in cluster.running]) if cluster else ("no-ray", [])
+
+
+def _when_clean(scenario: Scenario, *, runs_test: bool) -> str:
+    if all(launch.is_script for launch in scenario.engines.values()):
+        return "the script ended with status 0"
+    if runs_test:
+        return "the test passed, and the engine is still alive"
+    return (
+        "the engine started, took the recorded requests and is still alive. The test's own checks did not run"
+    )
 
 
 def _probes(server: Server, given: GivenFiles, files: dict[str, bytes]) -> list[dict[str, Any]]:
@@ -66,30 +100,17 @@ def _probes(server: Server, given: GivenFiles, files: dict[str, bytes]) -> list[
     return probes
 
 
-def _symptoms(trial: Trial) -> list[dict[str, Any]]:
-    """Only the recorded failure may pass for it."""
-    bug, fault = trial.plan.role.bug, trial.judgement.fault
-    if bug and trial.judgement.verdict is Verdict.REPRODUCED:
-        return [symptom.in_replay() for symptom in bug.symptoms]
-    if (
-        fault
-        and fault.kind is FaultKind.CRASH
-        and fault.cause
-        and not fault.cause.exception.startswith("SIG")
-    ):
-        return [{"facts": {"kind": "Crash"}, "patterns": [re.escape(fault.cause.exception)]}]
-    return [] if fault and fault.kind is FaultKind.INTERFERENCE else [_ANY_FAILURE]
-
-
 def omissions_of(scenario: Scenario, trial: Trial, engines: TrialEngines) -> list[str]:
-    """Why it means nothing if the script sees no failure."""
+    """Return why it means nothing if the script sees no failure."""
     fault = trial.judgement.fault
-    omissions = sorted({each for server in engines.servers for each in server.client.recording.omissions})
+    omissions = sorted(
+        {omission for server in engines.servers for omission in server.client.recording.omissions}
+    )
     requests = [step for step in scenario.steps if isinstance(step, Request)]
-    if fault is None:
-        return omissions if trial.judgement.is_fair else ["the test ended without a verdict on the engine"]
-    if fault.kind is FaultKind.INTERFERENCE:
-        omissions.append("something outside vLLM ended the test")
+    if not trial.judgement.is_fair:
+        omissions.append("the test ended without a verdict on the engine")
+    elif fault is None:
+        pass
     elif fault.kind is FaultKind.BODY and fault.log is None:
         omissions.append(_OWN_CODE)
     elif fault.kind in (FaultKind.CHANGED, FaultKind.SLOW):

@@ -1,4 +1,4 @@
-"""`repro.sh`: the same processes and requests as a shell script that needs nothing of this plugin."""
+"""`repro.sh`: the same processes and requests, as a shell script that needs no install of this plugin."""
 
 import importlib.metadata
 import re
@@ -13,7 +13,7 @@ from pytest_vllm_repro.builds.build import Image
 from pytest_vllm_repro.builds.container_engine import NO_GPUS, SHARING, mount
 from pytest_vllm_repro.builds.installer.extras import image_target
 from pytest_vllm_repro.clusters.private import BOOTSTRAP_CONFIG, STARTED
-from pytest_vllm_repro.engine.script import RUNNER_DIR, Script
+from pytest_vllm_repro.engine.script import RUNNER_DIR
 from pytest_vllm_repro.guest.replay.player import EVIDENCE
 from pytest_vllm_repro.process.container.devices import KFD, UNFILTERED
 from pytest_vllm_repro.process.container.files import needed_paths, working_directory
@@ -21,6 +21,7 @@ from pytest_vllm_repro.process.environment import SEARCH_PATHS, merge
 from pytest_vllm_repro.process.launcher import Command, Launcher
 from pytest_vllm_repro.scenario.given_files import GivenFiles
 from pytest_vllm_repro.scenario.scenario import Scenario
+from pytest_vllm_repro.support.command_line import split_options
 from pytest_vllm_repro.support.redact import REDACTED, is_secret_name, redact_words
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.trial import Trial
@@ -112,17 +113,15 @@ class _Shell:
             if not _HOST_VARIABLES.fullmatch(name)
         ]
         lines = [
-            f"{'script' if command.module == Script.module else 'start'} {command.name} env",
+            f"start {command.name} env",
             *settings,
             f'"$PYTHON" -m {command.module}',
         ]
         if image:
             lines[1:] = _image_run_lines(image, command, settings)
-        for word in command.args:
-            if word.startswith("--"):
-                lines.append(self._quote(word))
-            else:
-                lines[-1] += f" {self._quote(word)}"
+        for option in split_options(command.args, has_model=True):
+            spelled = " ".join(map(self._quote, option.words))
+            lines[-1:] = [lines[-1], spelled] if option.name else [f"{lines[-1]} {spelled}"]
         return " \\\n    ".join(lines)
 
     def _value(self, name: str, value: str) -> str:
@@ -148,7 +147,7 @@ class _Shell:
 def _image_values(launcher: Launcher, image: Image) -> dict[str, str]:
     """For repro_image.sh.j2."""
     added = importlib.metadata.distributions(path=[str(launcher.extras)]) if launcher.extras else ()
-    pins = sorted(f"{each.name}=={each.version}" for each in added)
+    pins = sorted(f"{package.name}=={package.version}" for package in added)
     return {
         "engine": image.engine.name,
         "image": shlex.quote(image.digest or image.name),
@@ -177,7 +176,9 @@ def _image_env(launcher: Launcher, image: Image, command: Command) -> dict[str, 
 def _image_run_lines(image: Image, command: Command, settings: Sequence[str]) -> list[str]:
     """What comes between `start NAME env` and the module. `settings` are NAME=VALUE, quoted for the shell."""
     secrets = [setting for setting in settings if is_secret_name(setting.partition("=")[0])]
-    options = [f"--env {each.partition('=')[0] if each in secrets else each}" for each in settings]
+    options = [
+        f"--env {setting.partition('=')[0] if setting in secrets else setting}" for setting in settings
+    ]
     options += ['--workdir="$HERE"'] if "--config" in command.args else []
     return [*secrets, '"${RUN[@]}"', *_host_files(image, command), *options, f'"$IMAGE" -m {command.module}']
 

@@ -160,7 +160,7 @@ class RemoteEngines(TrialEngines):
 def escapes_reservation(launch: Launch) -> str | None:
     if launch.value("distributed_executor_backend") not in (None, "ray"):
         return "another executor than Ray's"
-    if launch.value("data_parallel_size") not in (None, "1") or "-dp" in launch.args:
+    if launch.value("data_parallel_size") not in (None, "1"):
         return "data parallelism"
     return "VLLM_PLUGINS set" if "VLLM_PLUGINS" in launch.env else None
 

@@ -7,6 +7,9 @@ An action is given as a request's prompt, or for start-up in STANDIN_START:
     crash-every:N:FILE     the same, on every Nth time; FILE keeps the count
     hang                   no reply, while /health says 200 and the log chatters
     slow:SECONDS           a long generation that produces tokens
+    prefill:SECONDS        a long prompt, for which only the KV cache's usage grows
+    thrash                 the cache's usage goes up and down, and no token comes
+    compute:SECONDS        no metric moves, while a thread is inside the model
     status:CODE            that status, with a traceback that the server survives
     segfault, kill         the core gets SIGSEGV or SIGKILL
     events:N               a stream of N events, 20 a second; a status: action then becomes an error event
@@ -123,6 +126,13 @@ def act(action):
         for _ in range(int(float(values[0]) * 20)):
             state["tokens"] += 1
             time.sleep(0.05)
+    elif name in ("prefill", "thrash"):
+        for step in range(int(float(values[0]) * 20) if values else 10**6):
+            state["usage"] = step / 10**6 if values else step % 7 / 10
+            time.sleep(0.05)
+    elif name == "compute":
+        code = f"import time; time.sleep({values[0]})"
+        exec(compile(code, "/venv/site-packages/vllm/model_executor/models/llama.py", "exec"))
     elif name == "status":
         log(
             "APIServer",
@@ -185,6 +195,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         counts = self.path == "/metrics" and not state["args"].disable_log_stats
         page = f'vllm:generation_tokens_total{{engine="0"}} {state["tokens"]}.0\n' if counts else ""
+        page += f"vllm:kv_cache_usage_perc {state.get('usage', 0)}\n" if counts else ""
         page += state["kv"].metrics() if counts and state["kv"] else ""
         self.answer(
             500 if state["broken"] else 200, json.dumps(API) if self.path == "/openapi.json" else page

@@ -8,5 +8,8 @@ class OutputProcessor:
     def process_outputs(self, outputs):
         self.requests -= set(outputs)
 
+    def abort_requests(self, requests):
+        self.requests -= set(requests)
+
     def has_unfinished_requests(self):
         return bool(self.requests)

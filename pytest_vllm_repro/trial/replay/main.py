@@ -1,0 +1,185 @@
+"""Runs the recorded trial again, and judges it as the plugin does."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pytest_vllm_repro.engine.watch import Conditions
+from pytest_vllm_repro.guest.replay.player import Reply, Step, in_thread, play
+from pytest_vllm_repro.hardware.simulated.report import ReportReader
+from pytest_vllm_repro.trial.replay.engines import Folders, ReplayedEngine
+from pytest_vllm_repro.trial.replay.steps import perform
+from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FirstFault, body_fault, http_fault
+from pytest_vllm_repro.verdict.judge import Judgement, Verdict, judge
+from pytest_vllm_repro.verdict.same_failure import signature_of
+from pytest_vllm_repro.verdict.simulated import on_simulated_cards
+from pytest_vllm_repro.verdict.symptoms import Symptom, symptom_from_json
+
+SHOWN, NOT_SHOWN, CANNOT_TELL = 1, 0, 2
+
+_FRAMES_SHOWN = 6
+_DEATH_NOTICED_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class _RecordedBug:
+    symptoms: tuple[Symptom, ...]
+
+
+class Replay:
+    def __init__(
+        self, plan: Mapping[str, Any], folders: Folders, conditions: Conditions, python: str
+    ) -> None:
+        self._plan, self._folders, self._python = plan, folders, python
+        self._first_fault = FirstFault()
+        self._engines = {
+            name: ReplayedEngine(name, described, folders, self._first_fault, conditions)
+            for name, described in plan["engines"].items()
+        }
+        self._launched: list[ReplayedEngine] = []
+        state = os.environ.get("SIMULATED_CARD_STATE")
+        self._simulator = ReportReader(Path(state, "report")) if state else None
+
+    def run(self, steps: Sequence[Step]) -> Judgement:
+        body = in_thread(self._first_failure, list(steps))
+        while not (wait([body], 0.2).done or self._first_fault.fault or self._has_met_gap()):
+            pass
+        fault = self._first_fault.fault or (body.result() if body.done() else None)
+        for engine in self._launched:
+            engine.stop()
+        symptoms = tuple(map(symptom_from_json, self._plan["symptoms"]))
+        bug = _RecordedBug(symptoms) if symptoms else None
+        judgement = judge(fault, bug, ()) if fault else Judgement(Verdict.CLEAN)
+        if self._simulator is None:
+            return judgement
+        stacks = "".join(engine.watch.stacks for engine in self._launched)
+        return on_simulated_cards(
+            judgement, self._simulator.read(), needs_values=self._plan["needs_values"], stacks=stacks
+        )
+
+    def _has_met_gap(self) -> bool:
+        return bool(self._simulator and self._simulator.read().gaps)
+
+    def _first_failure(self, steps: list[Step]) -> Fault | None:
+        """A bad reply may be the first sign of a dying engine, so every engine is probed afterwards."""
+        own = None
+        try:
+            if self._plan["test"]:
+                self._run_own_code(steps)
+            else:
+                for _ in self._start_in_order(steps):
+                    pass
+                play(steps, self._perform)
+        except EngineFault as raised:
+            own = raised.fault
+            time.sleep(_DEATH_NOTICED_SECONDS)
+        try:
+            for engine in self._launched:
+                engine.prove_alive()
+        except EngineFault as raised:
+            return raised.fault
+        return own
+
+    def _start_in_order(self, steps: list[Step]) -> Iterator[ReplayedEngine]:
+        """Launch each engine as the test did. First, those that it replaces get their `steps` and stop."""
+        for engine in self._engines.values():
+            for name in engine.described["follows"]:
+                self._engines[name].wait_until_serving()
+            replaced = [self._engines[name] for name in engine.described["replaces"]]
+            for earlier in (earlier for earlier in replaced if not earlier.is_stopped):
+                count = max(
+                    (at + 1 for at, step in enumerate(steps) if step["engine"] == earlier.name), default=0
+                )
+                due, steps[:] = steps[:count], steps[count:]
+                play(due, self._perform)
+                earlier.prove_alive()
+                earlier.stop()
+            engine.launch()
+            self._launched.append(engine)
+            yield engine
+        for engine in self._launched:
+            engine.wait_until_serving()
+        for engine in self._sides():
+            # A pair that cannot pass on its first KV never served.
+            engine.watch.phase = "start"
+
+    def _sides(self) -> list[ReplayedEngine]:
+        return [engine for engine in self._launched if engine.described["is_side"]]
+
+    def _perform(self, step: Step) -> Reply | None:
+        reply = perform(self._engines[step["engine"]], step)
+        for engine in self._sides() if step.get("follows") and reply and reply.status else ():
+            engine.watch.phase = "serving"
+        return reply
+
+    def _run_own_code(self, steps: list[Step]) -> None:
+        if self._python != sys.executable:  # The test needs httpx, which comes with vLLM.
+            asking = [self._python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+            sys.path.append(subprocess.check_output(asking, text=True).strip())
+        from pytest_vllm_repro.guest.replay.body import failed_assertion
+
+        recorded, new_errors = {step.get("status") for step in steps}, []
+        engines = self._start_in_order([])
+
+        def serve() -> ReplayedEngine:
+            engine = next(engines)
+            engine.wait_until_serving()
+            play(
+                [step for step in steps if step.get("is_earlier") and step["engine"] == engine.name],
+                self._perform,
+            )
+            return engine
+
+        def on_reply(path: str, reply: Reply) -> None:
+            if (reply.status or 0) >= 400 and reply.status not in recorded:
+                new_errors.append(http_fault(path, reply.status, reply.text, in_stream=reply.in_stream))
+
+        try:
+            message = failed_assertion(self._plan["test"], self._folders.evidence, serve, on_reply)
+        except (EngineFault, NotImplementedError, ImportError):
+            raise
+        except Exception as error:
+            raise EngineFault(new_errors[-1] if new_errors else body_fault(error)) from None
+        if message is not None:
+            wrong = replace(body_fault(AssertionError(message)), assertion=message)
+            raise EngineFault(new_errors[-1] if new_errors else wrong)
+
+
+def exit_status(judgement: Judgement, plan: Mapping[str, Any]) -> tuple[int, str]:
+    """Return the script's exit status, and a line that says what it means."""
+    if judgement.verdict is Verdict.CLEAN:
+        if plan["omissions"]:
+            why = "; ".join(plan["omissions"])
+            return CANNOT_TELL, f"Cannot tell: this script is unable to show the failure, as {why}."
+        return NOT_SHOWN, f"No failure: {plan['when_clean']}."
+    if not judgement.is_fair:
+        return CANNOT_TELL, "Cannot tell: there was no fair trial."
+    if judgement.verdict is Verdict.REPRODUCED:
+        return SHOWN, "FAILED with the bug's symptom."
+    if plan["any_failure_counts"]:
+        return SHOWN, "FAILED, which the recorded run did not."
+    if plan["failure"] == list(signature_of(judgement)):
+        return SHOWN, "FAILED as the recorded run did."
+    return CANNOT_TELL, "Cannot tell: this is not the recorded failure."
+
+
+def main(evidence: str, work: str, logs: str, python: str, start: str, hang: str) -> int:
+    folders = Folders(Path(evidence), Path(work), Path(logs))
+    plan = json.loads((folders.evidence / "replay" / "plan.json").read_bytes())
+    steps = json.loads((folders.evidence / "scenario.json").read_bytes())["steps"]
+    on_cpu = plan["platform"] == "cpu" or "SIMULATED_CARD" in os.environ
+    judgement = Replay(plan, folders, Conditions(float(start), float(hang), on_cpu), python).run(steps)
+    status, meaning = exit_status(judgement, plan)
+    if cause := judgement.fault and judgement.fault.cause:
+        print(*(f"    {frame}" for frame in cause.frames[-_FRAMES_SHOWN:]), sep="\n")
+    if status != CANNOT_TELL or judgement.verdict is not Verdict.CLEAN:
+        print(": ".join(filter(None, ("Verdict", judgement.verdict, judgement.reason))))
+    print(meaning)
+    return status

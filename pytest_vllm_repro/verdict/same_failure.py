@@ -1,0 +1,64 @@
+"""Whether two trials failed in the same way, also where no bug describes the failure."""
+
+import re
+from typing import Any, cast
+
+from pytest_vllm_repro.logs.cause import Cause
+from pytest_vllm_repro.records.record import CauseRecord, Record, explanation
+from pytest_vllm_repro.verdict.faults import FaultKind
+from pytest_vllm_repro.verdict.judge import Judgement
+
+Signature = tuple[str | None, str]
+"""The kind of fault, and what two such failures share: no number, id or path of a single run."""
+
+_MOST_FRAMES = 40
+_CHANGES_BETWEEN_RUNS = re.compile(
+    r"(?:/[\w.+@=-]+){2,}|0x[0-9a-f]+|[0-9a-f-]{8,}|(?<![\w.])\d+(?:\.\d+)?|\.\d+"
+)
+
+
+def failure_signature(record: Record) -> Signature:
+    fault = record.get("fault")
+    if fault == FaultKind.HANG:
+        return fault, record.get("phase") or ""
+    if fault in (FaultKind.GARBAGE, FaultKind.LEAK):
+        return fault, ""
+    return fault, f"{record.get('status') or ''} {_CHANGES_BETWEEN_RUNS.sub('#', _telling_words(record))}"
+
+
+def signature_of(judgement: Judgement) -> Signature:
+    return failure_signature(cast(Record, failure_fields(judgement)))
+
+
+def failure_fields(judgement: Judgement) -> dict[str, Any]:
+    """Return the fields of a record that say what went wrong."""
+    fault = judgement.fault
+    return {
+        "verdict": judgement.verdict.value,
+        "reason": judgement.reason,
+        "cause": cause_record(fault.cause) if fault and fault.cause else None,
+        "fault": fault.kind.value if fault else None,
+        "phase": fault.phase if fault else None,
+        "status": fault.status if fault else None,
+    }
+
+
+def cause_record(cause: Cause) -> CauseRecord:
+    frames = [re.sub(r".*/(?:site|dist)-packages/", "", str(frame)) for frame in cause.frames[-_MOST_FRAMES:]]
+    return {
+        "exception": cause.exception,
+        "message": cause.message,
+        "frames": frames,
+        "process": cause.process,
+    }
+
+
+def _telling_words(record: Record) -> str:
+    """Return the first line of a failure, and more where countless failures share that line."""
+    first, _, rest = explanation(record).strip().partition("\n")
+    if re.search(r"\d validation errors? for \S+$", first):
+        return f"{first} {rest.partition(' [type=')[0]}"
+    cause = record["cause"]
+    if cause and not cause["message"] and (frames := cause.get("frames")):
+        return f"{first} in {frames[-1].rpartition(' in ')[2]}"
+    return first
