@@ -57,6 +57,8 @@ def library_env(python: Path, caches: Path, announce: Callable[[], None]) -> dic
     return {
         "LD_PRELOAD": str(folder / _LIBRARY),
         "LD_LIBRARY_PATH": str(folder),
+        # FlashInfer links the modules that it compiles against the driver.
+        "LIBRARY_PATH": str(folder),
         "PYTHONPATH": str(_SIMULATOR),
         "CC": c_compiler(),
         "VLLM_NCCL_SO_PATH": str(folder / _LIBRARY),
@@ -108,7 +110,7 @@ def _calls(packages: Path, headers: Path) -> set[str]:
     driver = (headers / "cuda.h").read_text(errors="replace")
     bindings = "".join(path.read_text(errors="replace") for path in packages.glob("pynvml.py"))
     return {
-        *re.findall(r" T ((?:__cuda|cuda|cublas|nccl)[A-Z]\w+)", exported),
+        *re.findall(r" [TW] ((?:__cuda|cuda|cublas|nccl)[A-Z]\w+)", exported),
         *re.findall(r"\bcu[A-Z]\w+", driver),
         *re.findall(r"(?<=\")nvml[A-Z]\w+(?=\")", bindings),
     } - _LEFT_REAL

@@ -25,6 +25,7 @@ class Device:
     architecture: str | None = None  # "sm_90", "gfx942"
     mig: bool = False
     simulated: bool = False
+    variant: str = ""  # tells simulated cards of one model apart
     # How vLLM can be pointed at it. A host's only slice needs no name, and many slices have none that works.
     named_by: Literal["index", "uuid", "default"] | None = "index"
 
@@ -38,7 +39,7 @@ class Device:
         model = re.match(r"\D*\d[^\s-]*( Ti| SUPER| XTX?)*", words)
         short = (model[0] if model else words or card) + (f" MIG {profile}" if profile else "")
         if self.simulated:
-            return f"{short} ({self.architecture}, simulated)"
+            return f"{short} ({', '.join(filter(None, [self.architecture, self.variant]))}, simulated)"
         return f"{short} ({self.architecture})" if self.architecture else short
 
     @property

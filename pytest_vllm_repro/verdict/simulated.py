@@ -1,20 +1,19 @@
 """What a trial on simulated cards can honestly claim."""
 
 import re
-from collections.abc import Sequence
 
 from pytest_vllm_repro.hardware.simulated.report import Report
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 
-_MOST_NAMED = 3
-_LONGEST_NAME = 80
-_ABOUT_VALUES = (FaultKind.BODY, FaultKind.GARBAGE, FaultKind.CHANGED)
+_ABOUT_REPLIES = (FaultKind.BODY, FaultKind.GARBAGE, FaultKind.CHANGED)
 _TIMEOUT = re.compile(r"Timeout|timed out")
 # A frame of the simulator, or of Triton's compiler or launcher, in a dump of stacks.
 _AT_WORK = re.compile(r"(simulator|triton/(runtime|compiler|backends))/[\w/]+\.py")
 # The simulator's functions that only hand on an error of torch, Triton or a real launcher.
-_HANDS_ON = frozenset({"launch_only", "raise_device_error", "on_card", "_require_code_for_card"})
+_HANDS_ON = frozenset(
+    {"launch_only", "raise_device_error", "on_card", "_require_code_for_card", "_allocate", "_load_cublas"}
+)
 
 
 def on_simulated_cards(judgement: Judgement, report: Report, *, needs_values: bool, stacks: str) -> Judgement:
@@ -24,26 +23,30 @@ def on_simulated_cards(judgement: Judgement, report: Report, *, needs_values: bo
         return Judgement(Verdict.BLOCKED, f"not simulated: {report.gaps[0]}", fault)
     if not judgement.is_fair:
         return judgement
-    if (
-        report.unrun
-        and needs_values
-        and (fault is None or fault.kind in _ABOUT_VALUES or fault.is_scripts_own)
-    ):
-        return Judgement(Verdict.SKIPPED, f"needs true values, and {_did_not_run(report.unrun)}")
+    untrue = report.why_values_are_untrue
+    if untrue and needs_values and (fault is None or _may_rest_on_values(fault)):
+        return Judgement(Verdict.SKIPPED, f"needs true values, and {untrue}")
     if fault is None:
         return judgement
     if _may_be_slowness(judgement, fault, stacks):
         doubt = "The simulation may only have been slow. Allow it more time, or use a real card."
     elif _began_in_simulator(fault):
         doubt = "This began in the simulator's own code, so it says nothing about vLLM. Use a real card."
-    elif report.unrun and (fault.is_scripts_own or (fault.kind in _ABOUT_VALUES and fault.status is None)):
+    elif untrue and _may_rest_on_values(fault):
         doubt = (
-            f"This may rest on untrue values, since {_did_not_run(report.unrun)}. "
+            f"This may rest on untrue values, since {untrue}. "
             "If the test needs true values, mark it with needs_values."
         )
+    elif report.guesses and judgement.verdict is Verdict.FAILED and fault.cause:
+        doubt = f"This may rest on {report.guesses[0]}, which was given zeros, since {untrue}."
     else:
         return judgement
     return Judgement(Verdict.BLOCKED, f"{judgement.reason}\n{doubt}", fault)
+
+
+def _may_rest_on_values(fault: Fault) -> bool:
+    """An error status, and an engine that does not generate, are what they are whatever the values."""
+    return fault.is_scripts_own or (fault.kind in _ABOUT_REPLIES and fault.status is None and not fault.log)
 
 
 def _began_in_simulator(fault: Fault) -> bool:
@@ -55,9 +58,3 @@ def _may_be_slowness(judgement: Judgement, fault: Fault, stacks: str) -> bool:
     if judgement.verdict is Verdict.FAILED:
         return fault.kind is FaultKind.HANG or bool(_TIMEOUT.search(fault.summary))
     return fault.kind is FaultKind.HANG and bool(_AT_WORK.search(stacks))
-
-
-def _did_not_run(kernels: Sequence[str]) -> str:
-    named = ", ".join(name[:_LONGEST_NAME] for name in kernels[:_MOST_NAMED])
-    more = f" and {len(kernels) - _MOST_NAMED} more" if len(kernels) > _MOST_NAMED else ""
-    return f"the simulated card did not run {named}{more}"

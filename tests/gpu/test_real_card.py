@@ -78,20 +78,29 @@ def test_memory_returns_after_a_kill():
         assert leased.is_unused()
 
 
-def test_the_card_and_its_simulation_agree(tmp_path):
+@pytest.mark.parametrize("script", ["probes.py", "graph_probes.py"])
+def test_the_card_and_its_simulation_agree(script, tmp_path):
     with lease() as leased:
         [device] = leased.devices
-        real = answers(PYTHON, "probes.py", env=leased.env())
+        real = answers(PYTHON, script, env=leased.env())
+        properties = answers(PYTHON, "probes.py", "properties", env=leased.env())["properties"]
     alike = [card for card in known_cards().values() if card.capability == device.capability]
     if not alike:
         pytest.skip(f"no card file has capability {device.capability}")
-    # The card's own file is put to the test whole. Of a relative's, only what the capability decides.
-    relative = msgspec.structs.replace(alike[0], multiprocessors=real["properties"]["multi_processor_count"])
+    # The sizes in the card's own file are put to the test. Of a relative's, only what the capability decides.
+    relative = msgspec.structs.replace(
+        alike[0],
+        multiprocessors=properties["multi_processor_count"],
+        l2_bytes=properties["L2_cache_size"],
+        memory_mib=properties["gib"] * 1024,
+        reserved_mib=0,
+    )
     card = next((card for card in alike if card.name == device.name), relative)
     library = library_env(PYTHON, tmp_path / "simulator", print)
     simulated, report = simulated_answers(
-        PYTHON, library, SimulatedHost(card, 1, card.name), tmp_path, "probes.py"
+        PYTHON, library, SimulatedHost(card, 1, card.name), tmp_path, script
     )
     for name, answer in real.items():
         print(f"{name}: {answer} on the {device.name}, {simulated[name]} simulated")
-    assert (simulated, report) == (real, [])
+    assert simulated == real
+    assert all(line.startswith("replayed") for line in report), report

@@ -23,20 +23,22 @@ def test_the_simulator_is_told_every_figure():
     assert parse_simulated(" 2xGB10 ").describe_to_simulator() == (
         "name=NVIDIA GB10;count=2;major=12;minor=1;multiprocessors=48;memory_mib=122880;"
         "shared_memory_per_block=101376;shared_memory_per_multiprocessor=102400;"
-        "threads_per_multiprocessor=1536;blocks_per_multiprocessor=24;l2_bytes=25165824;unified_memory=1"
+        "threads_per_multiprocessor=1536;blocks_per_multiprocessor=24;l2_bytes=25165824;unified_memory=1;"
+        "reserved_mib=0;context_mib=162;libraries_mib=72;communicator_mib=64;collectives_mib=0;"
+        "graph_bytes=19000;graph_kernel_bytes=11600"
     )
 
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("h300", "not a known card. Name one of a100, a30, b200"),
+        ("h300", "not a known card. Name one of a100-40gb, a100, a30, b200"),
         ("", "not a known card"),
         ("4x", "not a known card"),
         ("0xa30", "1 to 16"),
         ("17xa30", "1 to 16"),
-        ("./absent.toml", "cannot read the card file"),
-        ("/", "cannot read the card file"),
+        ("./absent.toml", "cannot read"),
+        ("/", "cannot read"),
     ],
 )
 def test_a_bad_name_is_refused(text, complaint):
@@ -49,6 +51,19 @@ def test_a_card_file_reads_the_same_as_windows_saves_it(tmp_path, monkeypatch):
     (tmp_path / "2xmine.toml").write_bytes(H100.replace("\n", "\r\n").encode("utf-8-sig"))
     assert parse_simulated("2xmine.toml") == parse_simulated("h100")
     assert parse_simulated("4x./2xmine.toml") == parse_simulated("4xh100")
+
+
+def test_a_card_file_of_the_first_format_opens_and_has_a_label_of_its_own(tmp_path):
+    (tmp_path / "card.toml").write_text(H100.partition("reserved_mib")[0])
+    host = parse_simulated(str(tmp_path / "card.toml"))
+    assert (host.card.memory_mib, host.card.reserved_mib) == (81559, 0)
+    assert re.fullmatch(r"H100 \(sm_90, file \w{6}, simulated\)", host.inventory().devices[0].label)
+
+
+def test_a_deeply_nested_card_file_is_refused(tmp_path):
+    (tmp_path / "card.toml").write_text(f"name = {'[' * 5000}{']' * 5000}")
+    with pytest.raises(BadInput, match="nested"):
+        parse_simulated(str(tmp_path / "card.toml"))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +82,7 @@ def test_a_card_file_reads_the_same_as_windows_saves_it(tmp_path, monkeypatch):
 def test_a_bad_card_file_names_the_field(tmp_path, old, new, named):
     path = tmp_path / "card.toml"
     path.write_text(H100.replace(old, new))
-    with pytest.raises(BadInput, match=rf"{re.escape(str(path))} is not a card file: .*\b{named}\b"):
+    with pytest.raises(BadInput, match=rf"{re.escape(str(path))} is not (a card file|TOML): .*\b{named}\b"):
         parse_simulated(str(path))
 
 
@@ -77,7 +92,7 @@ def test_a_bad_card_file_names_the_field(tmp_path, old, new, named):
         (Requirement(), "h100"),
         (Requirement(2, capability="==12.1"), "2xgb10"),
         (Requirement(capability="==12.0", memory_gib=40), "rtx-pro-6000"),
-        (Requirement(memory_gib=150), "b200"),
+        (Requirement(memory_gib=150), "b300"),
         (Requirement(memory_gib=500), None),
         (Requirement(vendor="amd"), None),
         (Requirement(0), None),

@@ -18,6 +18,7 @@ from triton.language.extra import libdevice
 ERRORS = re.compile(
     "illegal memory access|assert triggered|out of memory|invalid argument|no kernel image|shared memory"
     "|cannot be accessed from Triton|same device|cannot be multiplied|misaligned address|not supported"
+    "|not permitted when stream is capturing|previous error during capture|unjoined work"
 )
 
 
@@ -32,7 +33,9 @@ def close(on_card, on_host, tolerance=1e-4):
 def probe_properties():
     card = torch.cuda.get_device_properties(0)
     names = "major minor multi_processor_count max_threads_per_multi_processor shared_memory_per_block_optin"
-    return {name: getattr(card, name) for name in [*names.split(), "shared_memory_per_multiprocessor"]}
+    names += " shared_memory_per_multiprocessor L2_cache_size"
+    # Drivers reserve a little more or less.
+    return {name: getattr(card, name) for name in names.split()} | {"gib": round(card.total_memory / 2**30)}
 
 
 def probe_torch_values():

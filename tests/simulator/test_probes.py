@@ -50,6 +50,41 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
     assert report == []
 
 
+def test_graphs_behave_as_cuda_documents_them(ask):
+    found, report = ask(parse_simulated("h100"), "graph_probes.py")
+    refused = ["not permitted when stream is capturing", "previous error during capture"]
+    assert found == {
+        "a_capture_runs_nothing_and_each_replay_does": [0, 1, 2],
+        "every_kind_of_work_is_replayed_in_order": 2 * (10 + 2 * 100),
+        "a_scalar_is_frozen": [0, 2, 4, 6],
+        "a_stale_pointer_reads_the_next_owner": [True, [8] * 4],
+        "freed_memory_faults": "illegal memory access",
+        "a_bad_index_shows_at_the_replay": "assert triggered",
+        "replays_draw_new_numbers": True,
+        "reading_a_number": refused,
+        "a_shape_that_depends_on_values": refused,
+        "synchronising": refused,
+        "a_side_stream_is_captured_too": [0, 1],
+        "a_side_stream_that_never_joins": ["unjoined work"],
+    }
+    assert set(report) == {"replayed\ta CUDA graph"}
+
+
+def test_missing_values_spread_while_indices_stay_true(ask):
+    found, report = ask(parse_simulated("h100"), "missing_value_probes.py")
+    assert found == {
+        "the_mark_spreads_and_costs_no_ram": [True, True, False, [2**13, 2**17], True],
+        "a_choice_is_a_legal_one": [True, False, [4, 4, 4]],
+        "stale_bytes_do_not_show": [True, 0],
+        "new_values_end_the_mark": [False, False, 64, True],
+        "a_lookup_is_still_checked": "assert triggered",
+        "triton_spreads_the_mark": [True, False, 0],
+        "triton_still_checks_addresses": "illegal memory access",
+        "a_replay_spreads_the_mark": [False, 2, True],
+    }
+    assert report == ["replayed\ta CUDA graph"]
+
+
 def test_a_card_with_more_shared_memory_takes_the_larger_tiles(ask):
     assert ask(parse_simulated("h100"), "probes.py", "tiles_of_128_kib") == ({"tiles_of_128_kib": True}, [])
 
@@ -57,6 +92,12 @@ def test_a_card_with_more_shared_memory_takes_the_larger_tiles(ask):
 def test_a_card_that_the_wheel_has_no_code_for(ask):
     volta = SimulatedHost(msgspec.structs.replace(known_cards()["t4"], capability="7.0"), 1, "volta")
     assert ask(volta, "probes.py", "torch_values") == ({"torch_values": "no kernel image"}, [])
+
+
+def test_a_card_that_shares_the_hosts_memory_tells_nvml_no_size(ask):
+    assert ask(parse_simulated("gb10"), "vllm_probes.py", "nvml_memory")[0] == {
+        "nvml_memory": "not supported"
+    }
 
 
 def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
@@ -71,8 +112,9 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         "fault_after_untrue_indices": "illegal memory access",
         "flashinfer_sampling": [[1, 3], [1, 2, 3], [1]],
         "flashinfer_attention": True,
-        "cuda_graph": "not supported",
-        "collectives": [[11, 22], [1, 2, 10, 20], [11], [10, 20], [10, 20]],
+        "operators_in_a_graph": [[2, 5]],
+        "nvml_memory": 81920,
+        "collectives": [[11, 22], [1, 2, 10, 20], [11], [10, 20], [10, 20], [40, 80]],
     }
     assert report == [
         "unrun\t_vllm_fa2_C::varlen_fwd with alibi_slopes",
@@ -81,5 +123,5 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         *(f"stand-in\t{kind}_sampling_from_probs" for kind in ("top_k", "top_p")),
         "stand-in\ttop_k_mask_logits",
         "stand-in\tpaged_run",
-        "gap\tCUDA graphs; pass enforce_eager=True",
+        *["replayed\ta CUDA graph"] * 3,
     ]

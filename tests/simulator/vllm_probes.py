@@ -94,9 +94,24 @@ def probe_flashinfer_attention():
     return close(wrapper.run(queries.cuda(), tuple(caches)), plain_attention(), 1e-2)
 
 
-def probe_cuda_graph():
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        pass
+def probe_operators_in_a_graph():
+    keys = random(1, KV_HEADS, WIDTH).half().cuda()
+    slots, graph = torch.tensor([0], device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        caches = cached(keys, keys, slots)
+    slots.fill_(2 * BLOCK + 5)
+    graph.replay()
+    return caches[0].abs().sum((2, 3)).nonzero().tolist()
+
+
+def probe_nvml_memory():
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).total >> 20
+    except pynvml.NVMLError_NotSupported:
+        return "not supported"
 
 
 def probe_collectives():
@@ -113,9 +128,14 @@ def probe_collectives():
     for work in distributed.batch_isend_irecv([distributed.P2POp(*each, 1 - rank) for each in swap]):
         work.wait()
     distributed.broadcast(own, 1)
+    replayed, graph = own.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        distributed.all_reduce(replayed)
+    graph.replay()
+    graph.replay()
     if rank:
         os._exit(0)
-    return [each.tolist() for each in (total, gathered, part, theirs, own)]
+    return [each.tolist() for each in (total, gathered, part, theirs, own, replayed)]
 
 
 if __name__ == "__main__":

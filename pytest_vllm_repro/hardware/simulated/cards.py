@@ -1,8 +1,8 @@
 """What `--vllm-simulate=CARD` may say, the card files behind it, and which card would run a test."""
 
+import hashlib
 import os
 import re
-import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,7 @@ import msgspec
 from pytest_vllm_repro.hardware.device import GIB, MIB, Device, Inventory
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import SMALL, read_toml
 
 MOST_CARDS = 16
 
@@ -20,6 +21,7 @@ MOST_CARDS = 16
 _USUAL = "h100"
 _KNOWN = Path(__file__).with_name("known")
 _Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+_Overhead = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Card(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,12 +37,24 @@ class Card(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     blocks_per_multiprocessor: _Positive
     l2_bytes: Annotated[int, msgspec.Meta(ge=MIB, lt=2**31)]
     unified_memory: bool = False
+    # The rest is memory that no tensor holds.
+    reserved_mib: _Overhead = 0  # what `memory_mib` has and CUDA's total lacks
+    context_mib: _Overhead = 0  # for each process that uses the card
+    libraries_mib: _Overhead = 0  # the code of the kernels that a model loads, and cuBLAS's own memory
+    communicator_mib: _Overhead = 0  # for each NCCL communicator
+    collectives_mib: _Overhead = 0  # the buffers that a communicator adds at its first large message
+    graph_bytes: _Overhead = 0  # for each CUDA graph
+    graph_kernel_bytes: _Overhead = 0  # for each kernel or copy in a graph
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w .()+-]{0,62}", self.name, re.ASCII):
             raise ValueError("`name` takes 1 to 63 ASCII letters, digits, spaces and any of . _ ( ) + -")
         if not re.fullmatch(r"[1-9][0-9]?\.[0-9]", self.capability):
             raise ValueError('`capability` is a compute capability such as "12.1"')
+        if self.reserved_mib + self.context_mib + self.libraries_mib >= self.memory_mib:
+            raise ValueError(
+                "`reserved_mib`, `context_mib` and `libraries_mib` leave nothing of `memory_mib`"
+            )
         if self.shared_memory_per_block > self.shared_memory_per_multiprocessor:
             raise ValueError("`shared_memory_per_block` is more than `shared_memory_per_multiprocessor`")
 
@@ -71,7 +85,15 @@ class SimulatedHost:
             memory_gib=self.card.memory_mib * MIB / GIB,
             architecture=f"sm_{self.card.capability.replace('.', '')}",
             simulated=True,
+            variant=self._variant(),
         )
+
+    def _variant(self) -> str:
+        """Results on cards with other figures must not be pooled."""
+        for name, card in known_cards().items():
+            if card == self.card:
+                return "".join(re.findall(r"-(\d+gb)$", name)).upper()
+        return f"file {hashlib.sha256(msgspec.json.encode(self.card)).hexdigest()[:6]}"
 
 
 @cache
@@ -99,10 +121,8 @@ def parse_simulated(text: str) -> SimulatedHost:
 
 def read_card(path: Path) -> Card:
     try:
-        return msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), Card)
-    except OSError as error:
-        raise BadInput(f"cannot read the card file {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, msgspec.ValidationError) as error:
+        return msgspec.convert(read_toml(path, SMALL), Card)
+    except msgspec.ValidationError as error:
         raise BadInput(
             f"{path} is not a card file: {str(error).replace('$.', '')}. "
             f"Write it as TOML in UTF-8, like {_KNOWN / 'h100.toml'}."

@@ -21,7 +21,12 @@ __attribute__((constructor)) static void read_card(void) {
     READ(count), READ(major), READ(minor), READ(multiprocessors), READ(memory_mib), READ(l2_bytes);
     READ(shared_memory_per_block), READ(shared_memory_per_multiprocessor), READ(unified_memory);
     READ(threads_per_multiprocessor), READ(blocks_per_multiprocessor);
+    READ(reserved_mib), READ(context_mib), READ(libraries_mib), READ(communicator_mib), READ(collectives_mib);
+    READ(graph_bytes), READ(graph_kernel_bytes);
 }
+
+/* CUDA's total leaves out what the driver reserves, and NVML's does not. */
+size_t total_memory(void) { return (size_t)(card.memory_mib - card.reserved_mib) << 20; }
 
 /* As CUDA does: the variable is read until the first real use, and an invalid entry ends the list. */
 static int visible[MOST_DEVICES], visible_count;

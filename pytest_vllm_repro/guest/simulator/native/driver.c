@@ -8,7 +8,7 @@ CUresult cuDriverGetVersion(int *version) { return *version = DRIVER_VERSION, 0;
 CUresult cuDeviceGetCount(int *count) { return *count = visible_devices(), 0; }
 CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, physical_device(index) < 0 ? CUDA_ERROR_INVALID_DEVICE : 0; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) { return snprintf(name, size, "%s", card.name), 0; }
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { return *bytes = (size_t)card.memory_mib << 20, 0; }
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { return *bytes = total_memory(), 0; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     return device_attribute(attribute, device, value);
 }
@@ -31,17 +31,19 @@ ANSWERS(cuCtxSetLimit, 0)
 ANSWERS(cuLogsRegisterCallback, 0)
 ANSWERS(cuLogsUnregisterCallback, 0)
 ANSWERS(cuDevicePrimaryCtxRelease_v2, 0)
-ANSWERS(cuCtxSynchronize, context_error)
-ANSWERS(cuStreamSynchronize, context_error)
+CUresult cuCtxSynchronize(void) { return cudaDeviceSynchronize(); }
+CUresult cuStreamSynchronize(CUstream stream) { return cudaStreamSynchronize(stream); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return cudaStreamIsCapturing(stream, (void *)status); }
 
 CUresult cuMemGetInfo(size_t *available, size_t *total) {
-    *total = (size_t)card.memory_mib << 20;
-    *available = driver_ready() ? 0 : *total - memory_used(physical_device(current_device));
-    return driver_ready() ? driver_ready() : context_error;
+    int error = driver_ready() ?: create_context();
+    *total = total_memory();
+    *available = error ? 0 : *total - memory_used(physical_device(current_device));
+    return error ?: context_error;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
-    return simulator_set_memory((void *)address, value, size);
+    return set_memory((void *)address, value, size, stream);
 }
 CUresult cuMemsetD8(CUdeviceptr address, unsigned char value, size_t size) { return cuMemsetD8Async(address, value, size, NULL); }
 
@@ -82,13 +84,13 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_y, unsigned block_z, unsigned shared_memory, CUstream stream, void **parameters,
                         void **extra) {
     dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
-    int error = launch(kernel_at(function), grid, block, shared_memory, parameters);
+    int error = launch(kernel_at(function), grid, block, shared_memory, parameters, stream);
     return error == cudaErrorInvalidConfiguration ? CUDA_ERROR_INVALID_VALUE : error;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *launched, CUfunction function, void **parameters, void **extra) {
     return cuLaunchKernel(function, launched->gridDimX, launched->gridDimY, launched->gridDimZ, launched->blockDimX,
-                          launched->blockDimY, launched->blockDimZ, launched->sharedMemBytes, NULL, parameters, extra);
+                          launched->blockDimY, launched->blockDimZ, launched->sharedMemBytes, launched->hStream, parameters, extra);
 }
 
 /* A name has several versions. The one that is simulated wins over those that only report a gap. */

@@ -6,13 +6,19 @@
 #include "floats.h"
 #include "kernel_abi.h"
 
-enum { ILLEGAL_ADDRESS = 700, ASSERTION_FAILED = 710, MISALIGNED_ADDRESS = 716 };
+enum { ILLEGAL_ADDRESS = 700, ASSERTION_FAILED = 710, MISALIGNED_ADDRESS = 716, BUDGET_SPENT = -2 };
+
+/* How many more addresses a kernel may check, where it runs only for that. */
+static int64_t budget;
 
 /* Faults as the card's page tables would. `known` is the allocation that this instruction last touched. */
 #define CHECK(address, size, known) \
     if (__builtin_expect((address) - known.start >= known.end - known.start, 0) && !reachable(address, &known)) \
         return ILLEGAL_ADDRESS; \
     if ((address) % size) return MISALIGNED_ADDRESS
+
+/* A page that is never written costs no RAM. */
+#define STORE(cell, value) { __typeof__(cell) stored = value; if (cell != stored) cell = stored; }
 
 static inline double rsqrt(double value) { return 1 / sqrt(value); }
 static inline float rsqrtf(float value) { return 1 / sqrtf(value); }

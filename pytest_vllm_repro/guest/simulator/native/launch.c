@@ -1,4 +1,4 @@
-/* Kernels. Every launch is checked as the driver checks it; only translated Triton kernels then run. */
+/* Kernels. Every launch is checked as the driver checks it. None runs: the Python side submits its work. */
 #include "simulator.h"
 
 enum { SLOT_BITS = 19, SLOTS = 1 << SLOT_BITS };
@@ -56,13 +56,15 @@ static int runs_on_card(const Image *image) {
     return image->architecture <= architecture && (crosses_majors || image->architecture / 10 == card.major);
 }
 
-int has_code_for_card(const Kernel *kernel) {
+/* Returns the newest architecture of the kernel's that the card can run, or 0. */
+int code_for_card(const Kernel *kernel) {
     const FatBinary *header = (const FatBinary *)kernel->fat_binary;
-    if (!header) return 1; /* It was compiled for this card a moment ago. */
+    if (!header) return card.major * 10 + card.minor; /* It was compiled for this card a moment ago. */
     const char *at = kernel->fat_binary + header->header_size, *end = at + header->size;
-    for (; at < end; at += ((const Image *)at)->header_size + ((const Image *)at)->size)
-        if (runs_on_card((const Image *)at)) return 1;
-    return 0;
+    uint32_t newest = 0;
+    for (const Image *image; image = (const Image *)at, at < end; at += image->header_size + image->size)
+        if (runs_on_card(image) && image->architecture > newest) newest = image->architecture;
+    return newest;
 }
 
 int allow_shared_memory(Kernel *kernel, int bytes) {
@@ -83,41 +85,39 @@ int blocks_per_multiprocessor(int threads, size_t shared_memory) {
 static __thread int supervised, launches;
 static int python_attached;
 void simulator_attach(void) { python_attached = 1; }
-int simulator_begin_operator(void) { return supervised++, launches; }
-int simulator_end_operator(void) { return supervised--, launches; }
-void simulator_bind(Kernel *kernel, HostKernel *on_host) { kernel->on_host = on_host; }
+int simulator_begin_operator(int shapes) { return only_shapes += shapes, supervised++, launches; }
+int simulator_end_operator(int shapes) { return only_shapes -= shapes, supervised--, launches; }
 
-static int reachable(uint64_t address, Range *range) {
+/* A launch's parameters live only as long as its call, so Python gets a copy, with eight bytes for each. */
+enum { MOST_PARAMETERS = 1024 };
+static __thread uint64_t latest_parameters[MOST_PARAMETERS];
+void *simulator_latest_parameters(void) { return latest_parameters; }
+void simulator_keep_parameters(Kernel *kernel, const char *sizes) { kernel->parameter_sizes = strndup(sizes, MOST_PARAMETERS); }
+
+int simulator_reachable(uint64_t address, Range *range) {
     int device;
     return find_allocation((void *)address, range, &device) && (device == PINNED || device == current_device);
 }
 
-static int run_on_host(Kernel *kernel, dim3 grid, void **parameters) {
-    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER; /* Their tiles are static. */
-    pthread_mutex_lock(&one_at_a_time);
-    int error = kernel->on_host(parameters, (uint32_t[]){grid.x, grid.y, grid.z}, reachable);
-    pthread_mutex_unlock(&one_at_a_time);
-    return error ? simulator_fault(error, kernel->name) : 0;
-}
-
-static void report_unrun(Kernel *kernel) {
+static int report_unrun(Kernel *kernel) {
     if (!python_attached)
         simulator_report("gap", "kernels in a process that did not load the simulator's sitecustomize module");
     if (!kernel->reported++) simulator_report("unrun", kernel->name);
     simulator_distrust_indices(kernel->name);
+    return simulator_refuses_unrun(kernel->name);
 }
 
-int launch(Kernel *kernel, dim3 grid, dim3 block, size_t shared_memory, void **parameters) {
+int launch(Kernel *kernel, dim3 grid, dim3 block, size_t shared_memory, void **parameters, void *stream) {
     if (context_error) return context_error;
     if (!kernel) return unsimulated_call("that launches a kernel of unknown origin");
-    if (!has_code_for_card(kernel)) return cudaErrorNoKernelImageForDevice;
+    if (!code_for_card(kernel)) return cudaErrorNoKernelImageForDevice;
     uint64_t threads = (uint64_t)block.x * block.y * block.z;
     if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 || !threads ||
         threads > MOST_THREADS || block.z > 64)
         return cudaErrorInvalidConfiguration;
     if (shared_memory > (size_t)kernel->shared_memory_limit) return cudaErrorInvalidValue;
-    if (kernel->on_host) return run_on_host(kernel, grid, parameters);
+    for (int place = 0; kernel->parameter_sizes && kernel->parameter_sizes[place]; place++)
+        memcpy(&latest_parameters[place], parameters[place], kernel->parameter_sizes[place]);
     launches++;
-    if (!supervised) report_unrun(kernel);
-    return 0;
+    return simulator_count_kernel(stream) ?: supervised ? 0 : report_unrun(kernel);
 }

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 enum { DEVICE_PAGE = 2 << 20, HOST_PAGE = 64 << 10, MOST_PROCESSES = 4096 };
+#define SMALL_PAGE ((uint64_t)getpagesize())
 /* Allocations lie far apart, so that a stray access lands in none of them. */
 static const uint64_t ARENA = 1ull << 44, ARENA_SIZE = 1ull << 45, SPACING = 1ull << 34;
 
@@ -47,16 +48,35 @@ size_t memory_used(int physical) {
     return used;
 }
 
-static int charge(int device, size_t size) {
+int charge(int device, size_t size) {
     if (device == PINNED) return 0;
     int physical = physical_device(device);
-    if (size > ((size_t)card.memory_mib << 20) - memory_used(physical)) return cudaErrorMemoryAllocation;
+    if (size > total_memory() - memory_used(physical)) return cudaErrorMemoryAllocation;
     __sync_fetch_and_add(&own_account()->used[physical], size);
     return 0;
 }
 
-static void refund(int device, size_t size) {
+void refund(int device, size_t size) {
     if (device != PINNED) __sync_fetch_and_sub(&own_account()->used[physical_device(device)], size);
+}
+
+/* Charges what a process takes only once on each card. */
+static int charge_once(char charged[MOST_DEVICES], long mib) {
+    if (charged[current_device] || physical_device(current_device) < 0) return 0;
+    int error = charge(current_device, (size_t)mib << 20);
+    charged[current_device] = !error;
+    return error;
+}
+
+int create_context(void) {
+    static char created[MOST_DEVICES];
+    return charge_once(created, card.context_mib);
+}
+
+/* CUDA loads a kernel's code at its first launch. All of a model's is counted at its first matrix product. */
+int simulator_load_libraries(void) {
+    static char loaded[MOST_DEVICES];
+    return charge_once(loaded, card.libraries_mib);
 }
 
 static size_t first_ending_after(uint64_t address) {
@@ -121,7 +141,7 @@ int allocate(void **address, size_t size, int device) {
     *address = NULL;
     if (context_error || !size) return context_error;
     size = round_up(size, device == PINNED ? HOST_PAGE : DEVICE_PAGE);
-    if (charge(device, size)) return cudaErrorMemoryAllocation;
+    if (create_context() || charge(device, size)) return cudaErrorMemoryAllocation;
     if ((*address = map_pages(NULL, size, PROT_READ | PROT_WRITE))) return track(*address, size, device);
     refund(device, size);
     return cudaErrorMemoryAllocation;
@@ -133,13 +153,14 @@ int release(void *address) {
     if (!address) return 0;
     size_t size = find_allocation(address, &range, &device) ? untrack(address) : 0;
     if (!size) return cudaErrorInvalidValue;
+    simulator_give_values(address, size);
     munmap(address, size);
     refund(device, size);
     return 0;
 }
 
 /* False for a span that starts in the arena and is not mapped to its end. */
-static int is_sound(const void *address, size_t size) {
+int simulator_is_mapped(const void *address, size_t size) {
     Range range;
     int device;
     for (uint64_t at = (uint64_t)address; at < (uint64_t)address + size && at - ARENA < ARENA_SIZE; at = range.end)
@@ -147,24 +168,49 @@ static int is_sound(const void *address, size_t size) {
     return 1;
 }
 
-int copy_memory(void *to, const void *from, size_t size) {
-    if (context_error) return context_error;
-    if (!is_sound(to, size) || !is_sound(from, size)) return cudaErrorInvalidValue;
-    memmove(to, from, size);
-    return 0;
-}
-
 /* Zeroing gives whole pages back, so that a KV cache costs only the blocks that are written. */
-int simulator_set_memory(void *address, int value, size_t size) {
-    if (context_error) return context_error;
-    if (!is_sound(address, size)) return cudaErrorInvalidValue;
+void fill_memory(void *address, int value, size_t size) {
     char *start = address, *end = start + size;
-    char *first = (char *)round_up((uint64_t)start, HOST_PAGE), *last = end - (uint64_t)end % HOST_PAGE;
+    char *first = (char *)round_up((uint64_t)start, SMALL_PAGE), *last = end - (uint64_t)end % SMALL_PAGE;
     int is_ours = (uint64_t)address - ARENA < ARENA_SIZE;
-    if (value || size < 4 * HOST_PAGE || !is_ours || madvise(first, last - first, MADV_DONTNEED)) first = last = end;
+    if (value || size < HOST_PAGE || !is_ours || madvise(first, last - first, MADV_DONTNEED)) first = last = end;
     memset(start, value, first - start);
     memset(last, value, end - last);
-    return 0;
+}
+
+typedef struct { void *to; const void *from; size_t size; int value; } Transfer;
+
+static int is_sound(const Transfer *transfer) {
+    return simulator_is_mapped(transfer->to, transfer->size) && simulator_is_mapped(transfer->from, transfer->size);
+}
+
+int simulator_set_memory(void *address, int value, size_t size) {
+    if (!simulator_is_mapped(address, size)) return cudaErrorInvalidValue;
+    simulator_give_values(address, size);
+    return fill_memory(address, value, size), 0;
+}
+
+static int run_transfer(const void *arguments) {
+    const Transfer *transfer = arguments;
+    if (!transfer->from) return simulator_set_memory(transfer->to, transfer->value, transfer->size);
+    if (!is_sound(transfer)) return cudaErrorInvalidValue;
+    if (simulator_lacks_values(transfer->from, transfer->size)) {
+        /* Only the host reads so little, and it does so in order to decide something. */
+        if (transfer->size <= sizeof(double)) simulator_report("guess", "a single number that vLLM read from the card");
+        return simulator_drop_values(transfer->to, transfer->size), 0;
+    }
+    simulator_give_values(transfer->to, transfer->size);
+    return memmove(transfer->to, transfer->from, transfer->size), 0;
+}
+
+static int submit_transfer(Transfer transfer, void *stream) {
+    if (!is_sound(&transfer)) return context_error ?: cudaErrorInvalidValue;
+    return simulator_count_kernel(stream) ?: submit(stream, run_transfer, &transfer, sizeof transfer);
+}
+
+int copy_memory(void *to, const void *from, size_t size, void *stream) { return submit_transfer((Transfer){to, from, size}, stream); }
+int set_memory(void *address, int value, size_t size, void *stream) {
+    return submit_transfer((Transfer){address, NULL, size, value}, stream);
 }
 
 /* Virtual memory management. Pages belong to their mapping, so a handle's contents do not outlive it. */
@@ -231,6 +277,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
         handle->mapped_at = NULL;
         cuMemRelease((CUmemGenericAllocationHandle)handle);
     }
+    simulator_give_values((void *)address, size);
     return map_pages((void *)address, size, PROT_NONE) ? 0 : CUDA_ERROR_INVALID_VALUE;
 }
 

@@ -36,16 +36,18 @@ typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;
 
 int nvmlDeviceGetMemoryInfo(long handle, Memory *memory) {
-    size_t total = (size_t)card.memory_mib << 20, used = memory_used(handle - 1);
+    size_t total = (size_t)card.memory_mib << 20, used = memory_used(handle - 1) + total - total_memory();
     *memory = (Memory){total, total - used, used};
-    return 0;
+    /* A card that shares the host's memory has none of its own to report. */
+    return card.unified_memory ? NOT_SUPPORTED : 0;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(long handle, MemoryV2 *memory) {
     Memory plain;
-    nvmlDeviceGetMemoryInfo(handle, &plain);
-    *memory = (MemoryV2){memory->version, plain.total, 0, plain.free, plain.used};
-    return 0;
+    int error = nvmlDeviceGetMemoryInfo(handle, &plain);
+    size_t reserved = plain.total - total_memory();
+    *memory = (MemoryV2){memory->version, plain.total, reserved, plain.free, plain.used - reserved};
+    return error;
 }
 
 int nvmlDeviceGetComputeRunningProcesses(long handle, unsigned *count, void *processes) { return *count = 0, 0; }

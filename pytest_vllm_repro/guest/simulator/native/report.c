@@ -28,7 +28,19 @@ void simulator_report(const char *kind, const char *text) {
 
 int unsimulated_call(const char *name) {
     char text[256];
+    /* Python computes torch's products, so torch's calls of cuBLAS for them have nothing to do. */
+    if (only_shapes && !strncmp(name, "cublas", 6)) return 0;
     snprintf(text, sizeof text, "the CUDA call %s", name);
+    simulator_report("gap", text);
+    return cudaErrorNotSupported;
+}
+
+/* Where no verdict weighs a kernel that gave no values, its zeros must not pass in silence. */
+int simulator_refuses_unrun(const char *kernel) {
+    const char *policy = getenv("SIMULATED_CARD_UNRUN");
+    char text[800];
+    if (!policy || strcmp(policy, "error")) return 0;
+    snprintf(text, sizeof text, "the values of the kernel %s", kernel);
     simulator_report("gap", text);
     return cudaErrorNotSupported;
 }

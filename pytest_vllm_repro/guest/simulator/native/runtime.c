@@ -1,11 +1,9 @@
 /* The CUDA runtime's calls. */
 #include "simulator.h"
 
-#include <time.h>
-
 static __thread cudaError_t last_error;
 
-static cudaError_t checked(int error) { return error ? (last_error = error) : cudaSuccess; }
+cudaError_t checked(int error) { return error ? (last_error = error) : cudaSuccess; }
 
 cudaError_t cudaPeekAtLastError(void) { return context_error ? (cudaError_t)context_error : last_error; }
 
@@ -33,7 +31,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     if (physical_device(device) < 0) return checked(cudaErrorInvalidDevice);
-    *properties = (struct cudaDeviceProp){.totalGlobalMem = (size_t)card.memory_mib << 20};
+    *properties = (struct cudaDeviceProp){.totalGlobalMem = total_memory()};
     int value;
 #define FILL(field, attribute) device_attribute(cudaDevAttr##attribute, device, &value), properties->field = value
     FILL(major, ComputeCapabilityMajor), FILL(minor, ComputeCapabilityMinor), FILL(warpSize, WarpSize);
@@ -60,12 +58,18 @@ cudaError_t cudaDeviceGetPCIBusId(char *text, int size, int device) {
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { return *can = 0, 0; }
 
 /* Memory */
-cudaError_t cudaMalloc(void **address, size_t size) { return checked(allocate(address, size, current_device)); }
-cudaError_t cudaMallocAsync(void **address, size_t size, cudaStream_t stream) { return cudaMalloc(address, size); }
-cudaError_t cudaMallocHost(void **address, size_t size) { return checked(allocate(address, size, PINNED)); }
+cudaError_t cudaMalloc(void **address, size_t size) { return checked(unsafe_call() ?: allocate(address, size, current_device)); }
+cudaError_t cudaMallocHost(void **address, size_t size) { return checked(unsafe_call() ?: allocate(address, size, PINNED)); }
 cudaError_t cudaHostAlloc(void **address, size_t size, unsigned flags) { return cudaMallocHost(address, size); }
-cudaError_t cudaFree(void *address) { return checked(release(address)); }
-cudaError_t cudaFreeAsync(void *address, cudaStream_t stream) { return cudaFree(address); }
+cudaError_t cudaFree(void *address) { return checked(unsafe_call() ?: release(address)); }
+
+cudaError_t cudaMallocAsync(void **address, size_t size, cudaStream_t stream) {
+    if (simulator_capture_id(stream)) return checked(unsimulated_call("cudaMallocAsync in a CUDA graph"));
+    return checked(allocate(address, size, current_device));
+}
+cudaError_t cudaFreeAsync(void *address, cudaStream_t stream) {
+    return checked(simulator_capture_id(stream) ? unsimulated_call("cudaFreeAsync in a CUDA graph") : release(address));
+}
 cudaError_t cudaFreeHost(void *address) { return cudaFree(address); }
 cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) { return track(address, size, PINNED); }
 cudaError_t cudaHostUnregister(void *address) { return checked(untrack(address) ? 0 : cudaErrorHostMemoryNotRegistered); }
@@ -87,72 +91,25 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
-    return checked(copy_memory(to, from, size));
+    return checked(copy_memory(to, from, size, NULL));
 }
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
-    return checked(copy_memory(to, from, size));
+    return checked(copy_memory(to, from, size, stream));
 }
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t height,
                               enum cudaMemcpyKind kind, cudaStream_t stream) {
     int error = 0;
     for (size_t row = 0; row < height && !error; row++)
-        error = copy_memory((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width);
+        error = copy_memory((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width, stream);
     return checked(error);
 }
-cudaError_t cudaMemset(void *address, int value, size_t size) { return checked(simulator_set_memory(address, value, size)); }
+cudaError_t cudaMemset(void *address, int value, size_t size) { return checked(set_memory(address, value, size, NULL)); }
 cudaError_t cudaMemsetAsync(void *address, int value, size_t size, cudaStream_t stream) {
-    return cudaMemset(address, value, size);
+    return checked(set_memory(address, value, size, stream));
 }
 
-/* Streams and events have nothing to wait for. */
-cudaError_t cudaStreamCreate(cudaStream_t *stream) { return NEW_HANDLE(stream); }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) { return NEW_HANDLE(stream); }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { return NEW_HANDLE(stream); }
-cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) { return *priority = 0, 0; }
-cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
-cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *data) { return function(data), 0; }
-cudaError_t cudaEventCreate(cudaEvent_t *event) { return NEW_HANDLE(event); }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return NEW_HANDLE(event); }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return free(event), 0; }
-
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    clock_gettime(CLOCK_MONOTONIC, (struct timespec *)event);
-    return checked(context_error);
-}
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
-    return cudaEventRecord(event, stream);
-}
-cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
-    struct timespec *from = (void *)start, *to = (void *)end;
-    *milliseconds = (to->tv_sec - from->tv_sec) * 1e3 + (to->tv_nsec - from->tv_nsec) / 1e6;
-    return 0;
-}
-
-ANSWERS(cudaDeviceSynchronize, checked(context_error))
-ANSWERS(cudaStreamSynchronize, checked(context_error))
-ANSWERS(cudaEventSynchronize, checked(context_error))
-ANSWERS(cudaStreamQuery, checked(context_error))
-ANSWERS(cudaEventQuery, checked(context_error))
-ANSWERS(cudaStreamWaitEvent, 0)
-ANSWERS(cudaStreamDestroy, 0)
 ANSWERS(cudaProfilerStart, 0)
 ANSWERS(cudaProfilerStop, 0)
-ANSWERS(cudaThreadExchangeStreamCaptureMode, 0)
-
-/* No stream ever captures. */
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
-    return *status = cudaStreamCaptureStatusNone, 0;
-}
-int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status) __asm__("cudaStreamGetCaptureInfo");
-int capture_info(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { return cudaStreamIsCapturing(stream, status); }
-#if CUDART_VERSION < 13000
-int capture_info_v2(cudaStream_t stream, enum cudaStreamCaptureStatus *status) __asm__("cudaStreamGetCaptureInfo_v2");
-int capture_info_v2(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { return capture_info(stream, status); }
-#endif
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-    simulator_report("gap", "CUDA graphs; pass enforce_eager=True");
-    return checked(cudaErrorNotSupported);
-}
 
 /* Launches. `kernel<<<grid, block>>>(...)` pushes its configuration, and the kernel's stub pops it. */
 static __thread cudaLaunchConfig_t configuration;
@@ -170,7 +127,7 @@ cudaError_t __cudaGetKernel(const void **kernel, const void *entry) { return *ke
 
 cudaError_t cudaLaunchKernel(const void *entry, dim3 grid, dim3 block, void **parameters, size_t shared_memory,
                              cudaStream_t stream) {
-    int error = launch(kernel_at(entry), grid, block, shared_memory, parameters);
+    int error = launch(kernel_at(entry), grid, block, shared_memory, parameters, stream);
     /* CUDA 13 hands the launch to the driver, which has no word for a bad configuration. */
     return checked(CUDART_VERSION >= 13000 && error == cudaErrorInvalidConfiguration ? cudaErrorInvalidValue : error);
 }
@@ -178,12 +135,12 @@ __typeof__(cudaLaunchKernel) __cudaLaunchKernel __attribute__((alias("cudaLaunch
 __typeof__(cudaLaunchKernel) cudaLaunchCooperativeKernel __attribute__((alias("cudaLaunchKernel")));
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launched, const void *entry, void **parameters) {
-    return cudaLaunchKernel(entry, launched->gridDim, launched->blockDim, parameters, launched->dynamicSmemBytes, NULL);
+    return cudaLaunchKernel(entry, launched->gridDim, launched->blockDim, parameters, launched->dynamicSmemBytes, launched->stream);
 }
 
 static int usable(const void *entry) {
     if (!kernel_at(entry)) return cudaErrorInvalidDeviceFunction;
-    return has_code_for_card(kernel_at(entry)) ? 0 : cudaErrorNoKernelImageForDevice;
+    return code_for_card(kernel_at(entry)) ? 0 : cudaErrorNoKernelImageForDevice;
 }
 
 cudaError_t cudaFuncSetAttribute(const void *entry, enum cudaFuncAttribute attribute, int value) {
@@ -193,7 +150,7 @@ cudaError_t cudaFuncSetAttribute(const void *entry, enum cudaFuncAttribute attri
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *entry) {
     if (usable(entry)) return checked(usable(entry));
-    int architecture = card.major * 10 + card.minor;
+    int architecture = code_for_card(kernel_at(entry));
     *attributes = (struct cudaFuncAttributes){
         .maxThreadsPerBlock = MOST_THREADS, .numRegs = 64, .ptxVersion = architecture, .binaryVersion = architecture,
         .maxDynamicSharedSizeBytes = kernel_at(entry)->shared_memory_limit};
@@ -222,6 +179,10 @@ cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned 
 /* torch sets cuBLAS up before it knows whether it will multiply; its products are computed on the host. */
 int cublasCreate_v2(void **handle) { return NEW_HANDLE(handle); }
 int cublasLtCreate(void **handle) { return NEW_HANDLE(handle); }
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d, void *preference,
+                                   int wanted, void *algorithms, int *found) {
+    return *found = 1, unsimulated_call("cublasLtMatmulAlgoGetHeuristic");
+}
 ANSWERS(cublasDestroy_v2, 0)
 ANSWERS(cublasLtDestroy, 0)
 ANSWERS(cublasSetStream_v2, 0)

@@ -1,5 +1,5 @@
 /* What the parts of the simulated card share. One library answers as the CUDA runtime, the driver, NVML and NCCL.
- * Device memory is host memory, and every call has finished when it returns. */
+ * Device memory is host memory, and work that is not captured has finished when its call returns. */
 #pragma once
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -20,7 +20,8 @@ enum { DRIVER_VERSION = CUDA_VERSION > 13020 ? CUDA_VERSION : 13020 };
 typedef struct {
     char name[96];
     long count, major, minor, multiprocessors, memory_mib, shared_memory_per_block, shared_memory_per_multiprocessor,
-        threads_per_multiprocessor, blocks_per_multiprocessor, l2_bytes, unified_memory;
+        threads_per_multiprocessor, blocks_per_multiprocessor, l2_bytes, unified_memory, reserved_mib, context_mib,
+        libraries_mib, communicator_mib, collectives_mib, graph_bytes, graph_kernel_bytes;
 } Card;
 extern Card card;
 extern __thread int current_device;
@@ -28,12 +29,14 @@ int visible_devices(void);
 int physical_device(int visible);
 int device_attribute(int attribute, int device, int *value);
 int driver_ready(void);
+size_t total_memory(void);
 
 /* report.c */
 const char *state_file(char path[4096], const char *name);
 void simulator_report(const char *kind, const char *text);
 int simulator_fault(int code, const char *where);
 void simulator_distrust_indices(const char *kernel);
+int simulator_refuses_unrun(const char *kernel);
 int unsimulated_call(const char *name);
 extern int context_error;
 
@@ -43,23 +46,49 @@ int release(void *address);
 int track(void *address, size_t size, int device);
 size_t untrack(void *address);
 int find_allocation(const void *address, Range *range, int *device);
+int charge(int device, size_t size);
+void refund(int device, size_t size);
+int create_context(void);
+int simulator_load_libraries(void);
 size_t memory_used(int physical);
-int copy_memory(void *to, const void *from, size_t size);
-int simulator_set_memory(void *address, int value, size_t size);
+int simulator_is_mapped(const void *address, size_t size);
+void fill_memory(void *address, int value, size_t size);
+int copy_memory(void *to, const void *from, size_t size, void *stream);
+int set_memory(void *address, int value, size_t size, void *stream);
+
+/* values.c */
+int simulator_lacks_values(const void *address, size_t size);
+void simulator_give_values(const void *address, size_t size);
+void simulator_drop_values(void *address, size_t size);
+
+/* streams.c */
+typedef int Task(const void *arguments);
+/* A capture keeps a copy of `arguments`. */
+int submit(void *stream, Task *task, const void *arguments, size_t size);
+/* Notes a kernel for the size of a graph, and returns the error that its launch meets on this stream. */
+int simulator_count_kernel(void *stream);
+unsigned long long simulator_capture_id(void *stream);
+/* Returns the error of a call that cannot be captured, such as an allocation, if a capture forbids it. */
+int unsafe_call(void);
+/* While this is set, torch's own code checks and allocates, and its work is dropped: Python submits that. */
+extern __thread int only_shapes;
+
+/* runtime.c */
+cudaError_t checked(int error);
 
 /* launch.c */
 typedef struct {
     const void *entry;
     const char *name, *fat_binary;
     int shared_memory_limit, reported;
-    HostKernel *on_host;
+    char *parameter_sizes; /* of a kernel that Python runs; a zero ends them */
 } Kernel;
 Kernel *kernel_at(const void *entry);
 Kernel *loaded_kernel(const char *name);
-int launch(Kernel *kernel, dim3 grid, dim3 block, size_t shared_memory, void **parameters);
+int launch(Kernel *kernel, dim3 grid, dim3 block, size_t shared_memory, void **parameters, void *stream);
 int allow_shared_memory(Kernel *kernel, int bytes);
 int blocks_per_multiprocessor(int threads, size_t shared_memory);
-int has_code_for_card(const Kernel *kernel);
+int code_for_card(const Kernel *kernel);
 
 /* Defines a call that has nothing to do here, whatever its header says it takes. */
 #define ANSWERS(name, code) \

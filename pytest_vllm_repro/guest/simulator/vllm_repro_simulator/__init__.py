@@ -23,6 +23,8 @@ _ADAPTERS = {
     r"triton\.runtime\.autotuner": "triton_kernels.take_first_config",
     r"torch\._inductor\.runtime\.triton_heuristics": "triton_kernels.skip_inductors_timing",
     r"flashinfer\.(sampling|prefill|decode|norm|rope)": "flashinfer_modules.install",
+    r"flashinfer\.comm\.allreduce": "flashinfer_modules.deny_multicast",
+    r"vllm\.model_executor\.model_loader\.dummy_loader": "weights.leave_out_values",
     r"vllm\.utils\.mem_utils": "card.share_memory_with_host",
 }
 _AWAITED = re.compile("|".join(f"(?:{pattern})" for pattern in _ADAPTERS))

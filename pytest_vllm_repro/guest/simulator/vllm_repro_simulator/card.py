@@ -9,10 +9,18 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-native = ctypes.CDLL("libcuda.so.1")
-native.simulator_set_memory.argtypes = (ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t)
-native.simulator_bind.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+# These calls are short, so they keep the GIL.
+native = ctypes.PyDLL("libcuda.so.1")
+_ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+native.simulator_set_memory.argtypes = (_ADDRESS, ctypes.c_int, _SIZE)
+for _name in ("is_mapped", "lacks_values", "give_values", "drop_values"):
+    getattr(native, f"simulator_{_name}").argtypes = (_ADDRESS, _SIZE)
+native.simulator_keep_parameters.argtypes = (_ADDRESS, ctypes.c_char_p)
+native.simulator_latest_parameters.restype = _ADDRESS
+native.simulator_capture_id.argtypes = native.simulator_count_kernel.argtypes = (_ADDRESS,)
+native.simulator_submit.argtypes = (_ADDRESS, _ADDRESS, _SIZE)
 context_error = ctypes.c_int.in_dll(native, "context_error")
+missing_ranges = _SIZE.in_dll(native, "simulator_missing_ranges")
 
 _reported: set[tuple[int, str, str]] = set()
 
@@ -30,6 +38,12 @@ class DeviceFault(Exception):
 
     code: int
 
+    @classmethod
+    def with_code(cls, code: int) -> DeviceFault:
+        fault = cls()
+        fault.code = code
+        return fault
+
 
 class IllegalAccess(DeviceFault):
     code = 700
@@ -43,6 +57,12 @@ def report(kind: str, text: str) -> None:
     if (line := (os.getpid(), kind, text)) not in _reported:
         _reported.add(line)
         native.simulator_report(kind.encode(), " ".join(text.split()).encode(errors="replace"))
+
+
+def report_unrun(kernel: str, *, loses_values: bool) -> None:
+    report("unrun", kernel)
+    if loses_values and native.simulator_refuses_unrun(kernel.encode()):
+        raise NotSimulated(f"the values of the kernel {kernel}")
 
 
 @contextlib.contextmanager

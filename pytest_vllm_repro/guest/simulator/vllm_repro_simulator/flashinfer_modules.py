@@ -9,36 +9,44 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
-from .card import NotSimulated, context_error, report
+from .card import NotSimulated, context_error, native, report
 from .references import flashinfer, layers
 from .references.contract import Arguments, Reference
-from .tensors import computing, hide_from_dynamo, on_card, raise_device_error, tensors_in
+from .stream import Work, current_stream, raise_device_error, submit
+from .tensors import Operand, as_launched, hide_from_dynamo, operands_in, tensors_in
 
-# Functions that build a module, and the references for what the module offers.
-_MODULES: dict[str, dict[str, Reference]] = {
+
+class _Kernel(NamedTuple):
+    reference: Reference
+    writes: str = ""
+    """The names of the arguments that it writes to."""
+    allocate: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """Makes its result from its first tensor, unless it was given an `out`."""
+
+
+_SAMPLER = _Kernel(flashinfer.sample, allocate=lambda probs: probs.new_empty(len(probs), dtype=torch.int32))
+# Functions that build a module, and what the module offers.
+_MODULES = {
     "get_batch_prefill_module": {
-        "paged_run": flashinfer.paged_prefill,
-        "ragged_run": flashinfer.ragged_prefill,
+        "paged_run": _Kernel(flashinfer.paged_prefill, "o maybe_lse"),
+        "ragged_run": _Kernel(flashinfer.ragged_prefill, "o maybe_lse"),
     },
     "get_sampling_module": {
-        "top_k_mask_logits": flashinfer.mask_logits,
-        **{
-            f"{kind}sampling_from_probs": flashinfer.sample
-            for kind in ("", "top_k_", "top_p_", "top_k_top_p_")
-        },
+        "top_k_mask_logits": _Kernel(flashinfer.mask_logits, allocate=torch.empty_like),
+        **{f"{kind}sampling_from_probs": _SAMPLER for kind in ("", "top_k_", "top_p_", "top_k_top_p_")},
     },
 }
-_FUNCTIONS: dict[str, Reference] = {
-    "trtllm_batch_context_with_kv_cache": flashinfer.trtllm_attention,
-    "trtllm_batch_decode_with_kv_cache": flashinfer.trtllm_attention,
-    "gemma_rmsnorm": layers.gemma_norm,
-    "gemma_fused_add_rmsnorm": layers.add_and_gemma_norm,
-    "apply_rope_with_cos_sin_cache_inplace": layers.rotate,
+_FUNCTIONS = {
+    "trtllm_batch_context_with_kv_cache": _Kernel(flashinfer.trtllm_attention),
+    "trtllm_batch_decode_with_kv_cache": _Kernel(flashinfer.trtllm_attention),
+    "gemma_rmsnorm": _Kernel(layers.gemma_norm, allocate=torch.empty_like),
+    "gemma_fused_add_rmsnorm": _Kernel(layers.add_and_gemma_norm, "input residual"),
+    "apply_rope_with_cos_sin_cache_inplace": _Kernel(layers.rotate, "query key"),
 }
 
 
@@ -50,6 +58,17 @@ def install(module: Any) -> None:
         setattr(module, name, _without_compiling(getattr(module, name), _MODULES[name]))
     for name in own.intersection(_FUNCTIONS):
         setattr(module, name, _computed(getattr(module, name), _FUNCTIONS[name]))
+
+
+def deny_multicast(module: Any) -> None:
+    """vLLM then leaves FlashInfer's fused all-reduce aside, as it does on cards without an NVSwitch."""
+
+    @functools.wraps(module.create_allreduce_fusion_workspace)
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        report("unfused", "all-reduce")
+        raise RuntimeError("simulated cards have no multicast")
+
+    module.create_allreduce_fusion_workspace = refuse
 
 
 class _Uncompiled:
@@ -64,19 +83,19 @@ class _Uncompiled:
         return call
 
 
-def _without_compiling(build: Callable[..., Any], references: dict[str, Reference]) -> Callable[..., Any]:
+def _without_compiling(build: Callable[..., Any], kernels: dict[str, _Kernel]) -> Callable[..., Any]:
     @functools.cache
     def stand_in(*args: Any) -> Any:
         with mock.patch("flashinfer.jit.core.JitSpec.build_and_load", return_value=_Uncompiled()):
             module = build(*args)
-        for name, reference in references.items():
-            setattr(module, name, _computed(getattr(module, name), reference))
+        for name, kernel in kernels.items():
+            setattr(module, name, _computed(getattr(module, name), kernel))
         return module
 
     return stand_in
 
 
-def _computed(function: Callable[..., Any], reference: Reference) -> Callable[..., Any]:
+def _computed(function: Callable[..., Any], kernel: _Kernel) -> Callable[..., Any]:
     signature = inspect.signature(function)
     defaults = {
         name: each.default for name, each in signature.parameters.items() if each.default is not each.empty
@@ -87,16 +106,25 @@ def _computed(function: Callable[..., Any], reference: Reference) -> Callable[..
         if context_error.value:
             raise_device_error()
         report("stand-in", function.__name__)
-        given = signature.bind(*args, **kwargs).arguments
-        with computing(f"FlashInfer's {function.__name__}"):
-            call = Arguments(given, defaults)
-            result = reference(call)
-            call.require_all_read()
-        if not isinstance(result, torch.Tensor):
-            return None
-        return (
-            given["out"] if "out" in given else on_card(result, next(tensors_in(list(given.values()))).device)
-        )
+        with torch._C.DisableTorchFunction():
+            tensors = signature.bind(*args, **kwargs).arguments
+            result = tensors.get("out")
+            if result is None and kernel.allocate:
+                result = kernel.allocate(tensors_in(list(tensors.values()))[0])
+            given, returned = (
+                {name: as_launched(value) for name, value in tensors.items()},
+                as_launched(result),
+            )
+            written = tensors_in([result, [tensors.get(name) for name in kernel.writes.split()]])
+            work = Work(
+                f"FlashInfer's {function.__name__}",
+                operands_in(list(given.values())),
+                list(map(Operand.of, written)),
+                lambda mode: Arguments(given, defaults, mode, returned).hand_to(kernel.reference),
+            )
+            native.simulator_count_kernel(current_stream())
+            submit(work, written)
+        return result
 
     hide_from_dynamo(compute)
     return compute

@@ -2,52 +2,96 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import torch
 
-from .card import DeviceFault, errors_are_gaps, native
+from .card import native
 
 CPU = torch.device("cpu")
 _storage_at = torch._C._construct_storage_from_data_pointer
 
 
-def on_host(value: Any) -> Any:
-    """`value` with every CUDA tensor in it replaced by its twin."""
+class Operand(NamedTuple):
+    """A CUDA tensor as a kernel knows it: an address and a layout, which keep no memory alive."""
+
+    address: int
+    size: int
+    """The bytes from its first element to the end of its last."""
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Operand:
+        shape, strides, size = tensor.shape, tensor.stride(), tensor.nbytes
+        if size and not tensor.is_contiguous():
+            last = sum(map(operator.mul, shape, strides)) - sum(strides)
+            size = (last + 1) * tensor.element_size()
+        return cls(tensor.data_ptr(), size, tensor.dtype, shape, strides)
+
+    @property
+    def is_dense(self) -> bool:
+        return bool(self.size == self.shape.numel() * self.dtype.itemsize)
+
+    @property
+    def lacks_values(self) -> bool:
+        return bool(native.simulator_lacks_values(self.address, self.size))
+
+    def twin(self) -> torch.Tensor:
+        same_bytes = _storage_at(self.address, CPU, self.size)
+        return torch.empty(0, dtype=self.dtype, device=CPU).set_(same_bytes, 0, self.shape, self.strides)
+
+    def set_to_zero(self) -> None:
+        """The pages of a dense operand stay untouched."""
+        if self.is_dense:
+            native.simulator_set_memory(self.address, 0, self.size)
+        else:
+            self.twin().zero_()
+
+
+def as_launched(value: Any) -> Any:
+    """Return `value` as a launch takes it: CUDA tensors by address, and the host's scalars by value."""
     if isinstance(value, torch.Tensor):
-        if not value.is_cuda:
-            return value
-        storage = value.untyped_storage()
-        same_bytes = _storage_at(storage.data_ptr(), CPU, storage.nbytes())
-        twin = torch.empty(0, dtype=value.dtype, device=CPU)
-        return twin.set_(same_bytes, value.storage_offset(), value.shape, value.stride())
+        return Operand.of(value) if value.is_cuda else value if value.ndim else value.clone()
+    if type(value) in (list, tuple):
+        return type(value)(map(as_launched, value))
+    return value
+
+
+def on_host(value: Any) -> Any:
+    """Return `value` with every CUDA tensor or operand in it replaced by its twin."""
+    if isinstance(value, torch.Tensor):
+        return Operand.of(value).twin() if value.is_cuda else value
     if type(value) in (list, tuple):
         return type(value)(map(on_host, value))
-    return value
+    return value.twin() if isinstance(value, Operand) else value
 
 
 def on_card(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     copy = torch.empty_like(tensor, device=device)
+    native.simulator_give_values(copy.data_ptr(), copy.nbytes)
     on_host(copy).copy_(tensor)
     return copy
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for part in value:
-            yield from tensors_in(part)
+def _found_in(values: Any, kind: type) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += _found_in(value, kind)
+    return found
 
 
-def set_to_zero(tensor: torch.Tensor) -> None:
-    """Without touching the pages of a dense tensor."""
-    if tensor.is_contiguous():
-        native.simulator_set_memory(tensor.data_ptr(), 0, tensor.nbytes)
-    else:
-        on_host(tensor).zero_()
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    return _found_in(values, torch.Tensor)
+
+
+def operands_in(*values: Any) -> list[Operand]:
+    return _found_in(values, Operand)
 
 
 def host_generator(generator: torch.Generator | None) -> torch.Generator:
@@ -56,23 +100,6 @@ def host_generator(generator: torch.Generator | None) -> torch.Generator:
     offset = generator.get_offset()
     generator.set_offset(offset + 4)
     return torch.Generator(CPU).manual_seed(hash((generator.initial_seed(), offset)))
-
-
-def raise_device_error() -> None:
-    """Has torch raise the context's error in its own words."""
-    torch._C._cuda_synchronize()
-
-
-@contextlib.contextmanager
-def computing(kernel: str) -> Iterator[None]:
-    """Around host code that does a kernel's work. A fault ends the CUDA context, as on a real card."""
-    try:
-        with errors_are_gaps(f"{kernel} with these arguments"), torch._C.DisableTorchFunction():
-            yield
-        return
-    except DeviceFault as fault:
-        native.simulator_fault(fault.code, f"{kernel}: {fault}".encode())
-    raise_device_error()
 
 
 def hide_from_dynamo(function: Any) -> None:

@@ -1,58 +1,162 @@
 """Gives values to Triton kernels.
 
-Triton compiles each kernel for the card as it always does. The IR from which it started is then compiled
-for the host as well, and the simulated driver runs that when the kernel is launched.
+Triton compiles and launches each kernel for the card as it always does. The IR from which it started is then
+compiled for the host as well, and that is what runs.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import math
 import os
-import re
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
-from .card import errors_are_gaps, native
-from .triton_to_c.translate import translate
+import torch
+
+from .card import DeviceFault, NotSimulated, errors_are_gaps, native, report, report_unrun
+from .stream import Mode, Work, launch_only, submit
+from .tensors import Operand, hide_from_dynamo
+from .triton_to_c import elements
+from .triton_to_c.flow import Flow
+from .triton_to_c.parse import Operation, functions
+from .triton_to_c.translate import translate, translate_checks
 
 _HEADERS = Path(__file__).resolve().parent.parent / "native"
 _INCLUDED = ("host_kernel.h", "floats.h", "kernel_abi.h")
 _FLAGS = ("-O1", "-ftree-vectorize", "-fno-math-errno", "-fno-strict-aliasing", "-w", "-shared", "-fPIC")
+_DESCRIPTOR = "!tt.tensordesc"
+_SLOT = ctypes.sizeof(ctypes.c_uint64)
+_STOPPED_EARLY = -2
+_kernels: dict[int, _Kernel] = {}
+_one_at_a_time = threading.Lock()  # A host kernel's tiles are static.
 
 
 def run_on_host(compiler: Any) -> None:
     load_on_card = compiler.CompiledKernel._init_handles
 
-    def load(kernel: Any) -> None:
-        if kernel.module is None:
-            load_on_card(kernel)
-            with errors_are_gaps(f"the Triton kernel {kernel.name}"):
-                native.simulator_bind(kernel.function, _compiled(translate(_plain_ir(kernel))).run_grid)
+    def load(compiled: Any) -> None:
+        if compiled.module is None:
+            load_on_card(compiled)
+            with errors_are_gaps(f"the Triton kernel {compiled.name}"):
+                _kernels[compiled.function] = _Kernel(compiled)
+                _follow_launches(compiled.run.__class__)
 
     compiler.CompiledKernel._init_handles = load
 
 
-def _plain_ir(kernel: Any) -> str:
-    """With tensor descriptors turned into pointers, as Triton itself does for cards before Hopper."""
-    text: str = kernel.asm["ttir"]
-    if "tt.tensordesc" not in text:
-        return text
-    if re.search(r"tt\.func public.*tt\.tensordesc", text):
-        raise NotImplementedError("a tensor descriptor as an argument")
-    from triton._C.libtriton import ir, passes
+@functools.cache
+def _follow_launches(launcher_class: Any) -> None:
+    launch_on_card = launcher_class.__call__
 
-    context = ir.context()
-    ir.load_dialects(context)
-    module = ir.parse_mlir_module(kernel.metadata_group[f"{kernel.name}.ttir"], context)
-    manager = ir.pass_manager(context)
-    passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-    passes.common.add_canonicalizer(manager)
-    manager.run(module, "for_host")
-    return str(module)
+    def launch(launcher: Any, x: int, y: int, z: int, stream: int, function: int, *args: Any) -> None:
+        if launch_only(launch_on_card, (launcher, x, y, z, stream, function, *args), {})[1]:
+            with torch._C.DisableTorchFunction():
+                _kernels[function].submit((x, y, z), stream, args)
+
+    hide_from_dynamo(launch)
+    launcher_class.__call__ = launch
+
+
+class _Kernel:
+    def __init__(self, compiled: Any) -> None:
+        self._name: str = compiled.name
+        self._ir: str = compiled.asm["ttir"]
+        self._ir_file: str = next(path for path in compiled.metadata_group.values() if path.endswith(".ttir"))
+        found = functions(self._ir)
+        flow, self._types = Flow(found), found[0].parameter_types
+        self._read, self._written = flow.read, flow.written
+        self._descriptors = [place for place, kind in enumerate(self._types) if kind.startswith(_DESCRIPTOR)]
+        self._checkers: dict[frozenset[int], Any] = {}
+        sizes = [_SLOT if kind.startswith("!") else max(elements.bits(kind) // 8, 1) for kind in self._types]
+        native.simulator_keep_parameters(compiled.function, bytes(sizes))
+
+    def submit(self, grid: tuple[int, int, int], stream: int, args: tuple[Any, ...]) -> None:
+        parameters = ctypes.string_at(native.simulator_latest_parameters(), _SLOT * len(self._types))
+        tensors = self._tensors(memoryview(parameters).cast("Q"), args)
+        reads = {place: Operand.of(tensors[place]) for place in self._read if place in tensors}
+        written = [tensors[place] for place in self._written if place in tensors]
+        compute = functools.partial(self._compute, grid, parameters, reads)
+        submit(
+            Work(self._name, list(reads.values()), list(map(Operand.of, written)), compute), written, stream
+        )
+
+    def _tensors(self, parameters: memoryview, args: tuple[Any, ...]) -> dict[int, torch.Tensor]:
+        """Map the place of each pointer among the parameters to the tensor that it came from."""
+        tensors: list[torch.Tensor] = []
+        described: list[torch.Tensor] = []
+        waiting = list(reversed(args))
+        while waiting:
+            arg = waiting.pop()
+            if isinstance(arg, tuple):
+                waiting += reversed(arg)
+            elif isinstance(arg, torch.Tensor):
+                tensors.append(arg)
+            elif isinstance(getattr(arg, "base", None), torch.Tensor):
+                (described if hasattr(arg, "block_shape") else tensors).append(arg.base)
+        # Where two begin at one address, the larger one covers both.
+        by_address = {
+            tensor.data_ptr(): tensor for tensor in sorted(tensors, key=torch.numel) if tensor.is_cuda
+        }
+        pointed = {place: by_address[at] for place, at in enumerate(parameters) if at in by_address}
+        return {**pointed, **dict(zip(self._descriptors, described))}
+
+    def _compute(
+        self, grid: tuple[int, int, int], parameters: bytes, reads: dict[int, Operand], mode: Mode
+    ) -> None:
+        if mode is Mode.CHECKS:
+            run = self._checker(frozenset(place for place, operand in reads.items() if operand.lacks_values))
+        else:
+            run = self._whole
+        if run is None:
+            report_unrun(self._name, loses_values=False)
+            return
+        with _one_at_a_time:
+            error = run(parameters, (ctypes.c_uint32 * 3)(*grid), native.simulator_reachable)
+        if error == _STOPPED_EARLY:
+            report("sampled", "addresses")
+        elif error:
+            raise DeviceFault.with_code(error)
+
+    @functools.cached_property
+    def _whole(self) -> Any:
+        if self._descriptors:
+            raise NotSimulated(
+                f"the Triton kernel {self._name}, which takes a tensor descriptor as an argument"
+            )
+        with errors_are_gaps(f"the Triton kernel {self._name}"):
+            return _compiled(translate(self._plain_functions())).run_grid
+
+    def _checker(self, without_values: frozenset[int]) -> Any:
+        if without_values not in self._checkers:
+            try:
+                source = (
+                    None if self._descriptors else translate_checks(self._plain_functions(), without_values)
+                )
+            except NotImplementedError:
+                source = None  # Its values are missing anyway, so it only counts as not run.
+            self._checkers[without_values] = source and _compiled(source).run_grid
+        return self._checkers[without_values]
+
+    def _plain_functions(self) -> list[Operation]:
+        """Return the IR with tensor descriptors turned into pointers, as Triton does before Hopper."""
+        if _DESCRIPTOR not in self._ir:
+            return functions(self._ir)
+        from triton._C.libtriton import ir, passes
+
+        context = ir.context()
+        ir.load_dialects(context)
+        module = ir.parse_mlir_module(self._ir_file, context)
+        manager = ir.pass_manager(context)
+        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+        passes.common.add_canonicalizer(manager)
+        manager.run(module, "for_host")
+        return functions(str(module))
 
 
 def _compiled(source: str) -> ctypes.CDLL:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from .card import native, report
+from .card import native, report_unrun
 from .references import experts, flash_attention, kv_cache, layers
 from .references.contract import Arguments, NoValues
-from .tensors import computing, set_to_zero, tensors_in
-from .torch_operators import launch_only, replace_kernel
+from .stream import Mode, Work, launch_only, submit
+from .tensors import Operand, as_launched, operands_in, tensors_in
+from .torch_operators import replace_kernel
 
 _VLLM_OPERATOR = re.compile(r"_(\w+_)?C(_\w+)?::.*")
 _REFERENCES = {**experts.OPERATORS, **flash_attention.OPERATORS, **kv_cache.OPERATORS, **layers.OPERATORS}
@@ -29,38 +30,59 @@ def install(module: object) -> None:
         if name not in _libraries and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
             base, _, overload = name.partition(".")
             _libraries[name] = torch.library.Library(name.partition("::")[0], "IMPL")
-            replace_kernel(
-                _libraries[name], name, functools.partial(_run, torch._C._get_schema(base, overload))
+            replace_kernel(_libraries[name], name, _Operator(torch._C._get_schema(base, overload)).launch)
+
+
+class _Operator:
+    def __init__(self, schema: torch.FunctionSchema) -> None:
+        self._schema = schema
+        self._name: str = schema.name
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {argument.name: argument.default_value for argument in self._schema.arguments}
+
+    @functools.cached_property
+    def _written(self) -> list[str]:
+        arguments = self._schema.arguments
+        return [
+            argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
+        ]
+
+    def launch(self, launcher: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result, launched = launch_only(launcher, args, kwargs)
+        if isinstance(result, list):  # C++ may leave a tensor undefined, which Python cannot hand back.
+            result = [torch.empty(0) if part is None else part for part in result]
+        if launched:
+            tensors = {**dict(zip(self._defaults, args)), **kwargs}
+            given, returned = (
+                {name: as_launched(value) for name, value in tensors.items()},
+                as_launched(result),
             )
-
-
-def _run(schema: torch.FunctionSchema, launcher: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    result, launched = launch_only(launcher, args, kwargs)
-    if isinstance(result, list):  # C++ may leave a tensor undefined, which Python cannot hand back.
-        result = [torch.empty(0) if each is None else each for each in result]
-    if not launched:
+            written = tensors_in([result, [tensors.get(name) for name in self._written]])
+            written = [tensor for tensor in written if tensor.is_cuda]
+            reads, writes = operands_in(list(given.values())), list(map(Operand.of, written))
+            submit(
+                Work(self._name, reads, writes, functools.partial(self._compute, given, returned)), written
+            )
         return result
-    defaults = {each.name: each.default_value for each in schema.arguments}
-    given = {**dict(zip(defaults, args)), **kwargs}
-    with computing(schema.name):
+
+    def _compute(self, given: dict[str, Any], returned: Any, mode: Mode) -> None:
         try:
-            if schema.name not in _REFERENCES:
+            if self._name not in _REFERENCES:
                 raise NoValues
-            call = Arguments(given, defaults, result)
-            _REFERENCES[schema.name](call)
-            call.require_all_read()
+            Arguments(given, self._defaults, mode, returned).hand_to(_REFERENCES[self._name])
         except NoValues as options:
-            report("unrun", f"{schema.name} with {options}" if options.args else schema.name)
-            _clear_outputs(schema, given, result)
-    return result
+            name = f"{self._name} with {options}" if options.args else self._name
+            report_unrun(name, loses_values=mode is Mode.VALUES)
+            if mode is not Mode.CHECKS:
+                self._clear_outputs(given, returned)
 
-
-def _clear_outputs(schema: torch.FunctionSchema, given: dict[str, Any], result: Any) -> None:
-    written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    # A cache keeps what other kernels wrote to it.
-    outputs = [result, *(given.get(name) for name in written if not re.search("cache|state", name))]
-    for tensor in tensors_in(outputs):
-        if tensor.is_cuda:
-            set_to_zero(tensor)  # Stale bytes could be NaN, or a wild index.
-        if tensor.dtype in (torch.int32, torch.int64, torch.uint32):
-            native.simulator_distrust_indices(schema.name.encode())
+    def _clear_outputs(self, given: dict[str, Any], returned: Any) -> None:
+        # A cache keeps what other kernels wrote to it.
+        outputs = [given.get(name) for name in self._written if not re.search("cache|state", name)]
+        for output in operands_in([returned, outputs]):
+            if not output.lacks_values:
+                output.set_to_zero()  # Stale bytes could be NaN, or a wild index.
+            if output.dtype in (torch.int32, torch.int64, torch.uint32):
+                native.simulator_distrust_indices(self._name.encode())

@@ -36,6 +36,16 @@ class Keys:
         lengths = bounds.diff() if lengths is None else lengths
         return cls(keys[:, None], values[:, None], lengths, torch.arange(len(keys)), bounds[:-1])
 
+    def check(self, bounds: Tensor, query_count: int) -> None:
+        """Check every index that `attend` would use, without touching a key."""
+        sequences = min(len(bounds) - 1, len(self.lengths))
+        is_active = bounds.diff()[:sequences] > 0
+        checked(bounds[1 : sequences + 1][is_active] - 1, query_count, "query")
+        counts = -(-self.lengths[:sequences].long() // self.keys.shape[1]).clamp(max=0) * is_active
+        firsts = self.first_blocks[:sequences] - (counts.cumsum(0) - counts)
+        entries = firsts.repeat_interleave(counts) + torch.arange(int(counts.sum()))
+        checked(self.blocks[checked(entries, len(self.blocks), "block table entry")], len(self.keys), "block")
+
     def of(self, sequences: Tensor, length: int) -> tuple[Tensor, Tensor]:
         places, block_size = torch.arange(length), self.keys.shape[1]
         entries = self.first_blocks[sequences, None] + places // block_size

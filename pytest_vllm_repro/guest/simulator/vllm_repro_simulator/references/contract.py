@@ -2,31 +2,66 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ..card import IllegalAccess
-from ..tensors import on_host
+from ..stream import Mode
+from ..tensors import Operand, on_host, operands_in
 
 
 class NoValues(Exception):
     """The reference does not cover these options, so the kernel counts as not run."""
 
 
-class Arguments:
-    """A call's arguments by name, as CPU tensors. One that this release lacks is None."""
+class _NothingToCompute(Exception):
+    pass
 
-    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], returned: Any = None) -> None:
+
+class Arguments:
+    """A call's arguments by name, as CPU tensors. One that this release lacks is None.
+
+    Where the outputs will have no values, a reference ends as soon as it takes an argument that has none.
+    """
+
+    def __init__(
+        self, given: Mapping[str, Any], defaults: Mapping[str, Any], mode: Mode, returned: Any = None
+    ) -> None:
         self._given = {**defaults, **given}
         self._unread = {name for name, value in given.items() if _is_set(value, defaults.get(name))}
-        self.returned = on_host(returned)
-        """What the launcher allocated."""
+        self._mode = mode
+        self._ends_early = mode is Mode.CHECKS
+        self._returned = returned
 
     def __getattr__(self, name: str) -> Any:
         self._unread.discard(name)
-        return on_host(self._given.get(name))
+        value = self._given.get(name)
+        if self._ends_early and any(operand.lacks_values for operand in operands_in(value)):
+            raise _NothingToCompute
+        return on_host(value)
+
+    @property
+    def returned(self) -> Any:
+        """What the launcher allocated."""
+        return on_host(self._returned)
+
+    def shape_of(self, name: str) -> torch.Size:
+        return self._given[name].shape
+
+    def has_values(self) -> bool:
+        """A reference that asks does not end early, so that it can check its indices before it returns."""
+        self._ends_early = False
+        return self._mode is Mode.VALUES
+
+    def hand_to(self, reference: Reference) -> None:
+        with contextlib.suppress(_NothingToCompute):
+            reference(self)
+        # An option that the reference never looked at, perhaps a new one, may have changed the values.
+        if self._unread and self._mode is Mode.VALUES:
+            raise NoValues(", ".join(sorted(self._unread)))
 
     def ignore(self, names: str) -> None:
         """For hints, which change how a kernel works but not what it computes."""
@@ -35,17 +70,12 @@ class Arguments:
     def ignore_the_rest(self) -> None:
         self._unread.clear()
 
-    def require_all_read(self) -> None:
-        """An option that the reference never looked at, perhaps a new one, may have changed the values."""
-        if self._unread:
-            raise NoValues(", ".join(sorted(self._unread)))
-
 
 def _is_set(value: Any, default: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (value != default and bool(value or default))
+    return isinstance(value, (torch.Tensor, Operand)) or (value != default and bool(value or default))
 
 
-Reference = Callable[[Arguments], Any]
+Reference = Callable[[Arguments], None]
 
 
 def checked(indices: torch.Tensor, count: int, what: str) -> torch.Tensor:

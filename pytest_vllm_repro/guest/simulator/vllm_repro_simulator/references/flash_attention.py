@@ -12,6 +12,7 @@ from .contract import Arguments, NoValues, Reference
 
 
 def flash_attention(call: Arguments) -> None:
+    has_values = call.has_values()
     call.ignore("max_seqlen_q max_seqlen_k zero_tensors num_splits pack_gqa sm_margin scheduler_metadata")
     # These mean something only with options that are not read here.
     call.ignore("is_rotary_interleaved cp_world_size cu_seqlens_k")
@@ -22,6 +23,9 @@ def flash_attention(call: Arguments) -> None:
         keys = Keys.ragged(call.k, call.v, call.cu_seqlens_k, call.seqused_k)
     else:
         keys = Keys.paged(call.k, call.v, call.seqused_k, tables)
+    if not has_values:
+        keys.check(call.cu_seqlens_q, len(call.q))
+        return
     scoring = Scoring(
         call.softmax_scale * _scale(call.q, call.q_descale) * _scale(call.k, call.k_descale),
         call.is_causal,

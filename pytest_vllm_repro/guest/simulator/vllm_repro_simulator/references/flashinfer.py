@@ -1,4 +1,4 @@
-"""FlashInfer's attention and sampling. Unlike an operator's reference, these allocate what they return."""
+"""FlashInfer's attention and sampling."""
 
 from __future__ import annotations
 
@@ -24,16 +24,22 @@ _TRTLLM_HINTS = (
 
 
 def paged_prefill(call: Arguments) -> None:
+    has_values = call.has_values()
     keys, values = call.paged_k_cache, call.paged_v_cache
     if call.layout:
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     starts = call.paged_kv_indptr
     lengths = ((starts.diff() - 1) * keys.shape[1] + call.paged_kv_last_page_len).clamp(min=0)
-    _prefill(call, Keys(keys, values, lengths, call.paged_kv_indices, starts[:-1]))
+    paged = Keys(keys, values, lengths, call.paged_kv_indices, starts[:-1])
+    (_prefill if has_values else _check_prefill)(call, paged)
 
 
 def ragged_prefill(call: Arguments) -> None:
-    _prefill(call, Keys.ragged(call.k, call.v, call.kv_indptr))
+    (_prefill if call.has_values() else _check_prefill)(call, Keys.ragged(call.k, call.v, call.kv_indptr))
+
+
+def _check_prefill(call: Arguments, keys: Keys) -> None:
+    keys.check(call.qo_indptr, len(call.q))
 
 
 def _prefill(call: Arguments, keys: Keys) -> None:
@@ -48,7 +54,8 @@ def _prefill(call: Arguments, keys: Keys) -> None:
         call.maybe_lse.copy_(log_sums / math.log(2))
 
 
-def trtllm_attention(call: Arguments) -> Tensor:
+def trtllm_attention(call: Arguments) -> None:
+    has_values = call.has_values()
     call.ignore(_TRTLLM_HINTS)
     cache, out, bounds = call.kv_cache, call.out, call.cum_seq_lens_q
     if not isinstance(out, Tensor):
@@ -58,10 +65,13 @@ def trtllm_attention(call: Arguments) -> Tensor:
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     if bounds is None:
         bounds = torch.arange(len(call.seq_lens) + 1) * call.q_len_per_req
+    paged = Keys.paged(keys, values, call.seq_lens, call.block_tables)
+    if not has_values:
+        paged.check(bounds, len(call.query))
+        return
     window, output_scale = (call.window_left, -1), float(call.bmm2_scale)
     scoring = Scoring(float(call.bmm1_scale), call.causal is not False, window, 0, call.sinks, output_scale)
-    attend(call.query, bounds, Keys.paged(keys, values, call.seq_lens, call.block_tables), scoring, out)
-    return out
+    attend(call.query, bounds, paged, scoring, out)
 
 
 def _ascending(scores: Tensor) -> Tensor:
@@ -82,12 +92,15 @@ def _among_top_p(call: Arguments, probabilities: Tensor) -> Tensor:
     return probabilities >= ranked.gather(-1, last)
 
 
-def mask_logits(call: Arguments) -> Tensor:
+def mask_logits(call: Arguments) -> None:
     call.ignore("row_states_buffer")
-    return call.logits.masked_fill(~_among_top_k(call, call.logits), -math.inf)
+    call.returned.copy_(call.logits.masked_fill(~_among_top_k(call, call.logits), -math.inf))
 
 
-def sample(call: Arguments) -> Tensor:
+def sample(call: Arguments) -> None:
+    if not call.has_values():
+        call.returned.zero_()  # Any token could have been drawn.
+        return
     call.ignore("deterministic")
     weights = probabilities = call.probs.float()
     if call.top_k_val is not None:
@@ -96,4 +109,4 @@ def sample(call: Arguments) -> Tensor:
         weights = weights * _among_top_p(call, probabilities)
     bounds = weights.cumsum(-1)
     drawn = torch.rand(len(bounds), 1, generator=host_generator(call.generator)) * bounds[:, -1:]
-    return (bounds <= drawn).sum(-1).clamp(max=bounds.shape[-1] - 1).int()
+    call.returned.copy_((bounds <= drawn).sum(-1).clamp(max=bounds.shape[-1] - 1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..card import IllegalAccess
 from .contract import Arguments, NoValues, Reference, checked, quantised
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -13,8 +14,8 @@ _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2":
 def _write(call: Arguments, cache: Tensor, new: Tensor, scale: Tensor) -> None:
     """`cache` is [block, place in block, ...]. A negative slot marks padding."""
     tokens = (call.slot_mapping >= 0).nonzero().flatten()
-    slots, new = call.slot_mapping[tokens], new[tokens]
-    blocks = checked(slots // cache.shape[1], len(cache), "block")
+    slots = call.slot_mapping[tokens]
+    blocks, new = slots // cache.shape[1], new[tokens]
     if call.kv_cache_dtype in _FP8:
         new = quantised(new, scale.view(-1, 1), _FP8[call.kv_cache_dtype]).view(torch.uint8)
         cache = cache.view(torch.uint8)
@@ -23,21 +24,31 @@ def _write(call: Arguments, cache: Tensor, new: Tensor, scale: Tensor) -> None:
     cache[blocks, slots % cache.shape[1]] = new.reshape(len(tokens), *cache.shape[2:])
 
 
+def _check_slots(call: Arguments, blocks: int, block_size: int) -> None:
+    slots = call.slot_mapping
+    if len(slots) and (block := int(slots.max()) // block_size) >= blocks:
+        raise IllegalAccess(f"block {block} of {blocks}")
+
+
 def write_by_token(call: Arguments) -> None:
+    _check_slots(call, *call.shape_of("key_cache")[:2])
     _write(call, call.key_cache, call.key, call.k_scale)
     _write(call, call.value_cache, call.value, call.v_scale)
 
 
 def write_by_head(call: Arguments) -> None:
+    _check_slots(call, *call.shape_of("key_cache")[::3])
     _write(call, call.key_cache.movedim(3, 1), call.key, call.k_scale)
     _write(call, call.value_cache.movedim(3, 1), call.value, call.v_scale)
 
 
 def write_latent(call: Arguments) -> None:
+    _check_slots(call, *call.shape_of("kv_cache")[:2])
     _write(call, call.kv_cache, torch.cat([call.kv_c, call.k_pe], -1), call.scale)
 
 
 def gather(call: Arguments) -> None:
+    has_values = call.has_values()
     call.ignore("batch_size token_to_seq num_tokens kv_cache_dtype scale")
     cache, tables, starts, bounds = (
         call.src_cache,
@@ -48,7 +59,10 @@ def gather(call: Arguments) -> None:
     for row, (first, last) in enumerate(zip(bounds, bounds[1:])):
         places = torch.arange(last - first) + (0 if starts is None else starts[row])
         columns = checked(places // cache.shape[1], tables.shape[1], "block table entry")
-        gathered = cache[checked(tables[row, columns], len(cache), "block"), places % cache.shape[1]]
+        blocks = checked(tables[row, columns], len(cache), "block")
+        if not has_values:
+            continue
+        gathered = cache[blocks, places % cache.shape[1]]
         if gathered.dtype != call.dst.dtype:
             raise NoValues("a quantised cache")
         call.dst[first:last] = gathered

@@ -31,8 +31,9 @@ def _gemma_normalised(call: Arguments, values: Tensor) -> Tensor:
     return functional.rms_norm(values.float(), values.shape[-1:], weight, call.eps).to(values.dtype)
 
 
-def gemma_norm(call: Arguments) -> Tensor:
-    return _gemma_normalised(call, call.input)
+def gemma_norm(call: Arguments) -> None:
+    call.ignore("out")
+    call.returned.copy_(_gemma_normalised(call, call.input))
 
 
 def add_and_gemma_norm(call: Arguments) -> None:
@@ -40,8 +41,11 @@ def add_and_gemma_norm(call: Arguments) -> None:
 
 
 def rotate(call: Arguments) -> None:
-    table = call.cos_sin_cache
-    cos, sin = table[checked(call.positions, len(table), "position")].float().unsqueeze(-2).chunk(2, -1)
+    has_values, table = call.has_values(), call.cos_sin_cache
+    positions = checked(call.positions, len(table), "position")
+    if not has_values:
+        return
+    cos, sin = table[positions].float().unsqueeze(-2).chunk(2, -1)
     half = cos.shape[-1]
     for tensor in (call.query, call.key):
         if tensor is not None:

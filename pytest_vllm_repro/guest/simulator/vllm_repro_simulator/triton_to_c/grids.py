@@ -1,10 +1,37 @@
-"""C for `run_grid`, which runs the kernel's function `f0` once for each program of the grid."""
+"""C for `run_grid`, which runs the kernel's function `f0` for the programs of a grid.
 
+Each of the launch's parameters has eight bytes in `slots`.
+"""
+
+START = """\
+int run_grid(uint64_t *slots, const uint32_t grid[3], Reachable *reachable) {{
+    void *parameters[] = {{{addresses}0}};
+    memset(known, 0, sizeof known);
+    return run_programs(parameters, grid, reachable);
+}}
+"""
+# For checks alone. The last program has the highest addresses and comes first. The others are spread over the
+# grid, and the next launch goes on where this one stopped, so a model's layers check different programs.
+# Only the first of them gets the whole budget.
+SAMPLED = """\
+static int run_programs(void **parameters, const uint32_t grid[3], Reachable *reachable) {
+    static uint64_t turn, previous_count;
+    const uint64_t count = (uint64_t)grid[0] * grid[1] * grid[2], prime = 2305843009213693951ull;
+    int error = 0;
+    budget = count == previous_count ? BUDGET / 16 : BUDGET;
+    previous_count = count;
+    for (uint64_t step = 0; step <= count && !error; step++) {
+        uint64_t at = step ? (unsigned __int128)turn++ * prime % count : count - 1;
+        uint32_t id[3] = {at % grid[0], at / grid[0] % grid[1], at / grid[0] / grid[1]};
+        error = (budget -= 16) < 0 ? BUDGET_SPENT : f0(parameters, id, grid, reachable);
+    }
+    return error;
+}
+"""
 ONE_BY_ONE = """\
-int run_grid(void **parameters, const uint32_t grid[3], Reachable *reachable) {
+static int run_programs(void **parameters, const uint32_t grid[3], Reachable *reachable) {
     uint32_t id[3];
     int error = 0;
-    memset(known, 0, sizeof known);
     for (id[2] = 0; id[2] < grid[2]; id[2]++)
         for (id[1] = 0; id[1] < grid[1]; id[1]++)
             for (id[0] = 0; id[0] < grid[0]; id[0]++)
@@ -25,11 +52,10 @@ static const uint32_t *whole_grid;
 static Reachable *reaches;
 static void take_turn(void) { turn->result = f0(turn->parameters, turn->id, whole_grid, reaches); }
 static void give_way(void) { swapcontext(&turn->context, &scheduler); }
-int run_grid(void **parameters, const uint32_t grid[3], Reachable *reachable) {
+static int run_programs(void **parameters, const uint32_t grid[3], Reachable *reachable) {
     size_t count = (size_t)grid[0] * grid[1] * grid[2], left = count;
     Turn **turns = calloc(count, sizeof *turns);
     int error = 0;
-    memset(known, 0, sizeof known);
     whole_grid = grid, reaches = reachable;
     for (size_t step = 0; left; step++) {
         size_t at = step % count;

@@ -13,6 +13,7 @@ _OPERATION = re.compile(r'(?:(%[^=]*) = )?"?([\w.^]+)"?(.*)')
 _TYPE = re.compile(
     r"(?:tensor<((?:\d+x)*))?(?<![%#@])(?:(?<=x)|(?<![\w.]))(!tt\.ptr<\w+|bf16|[if]\d\w*|index)"
 )
+ENDS_REGION = ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 NAME = re.compile(r"%[\w.$-]+(?:#\d+)?")
 
 
@@ -59,6 +60,22 @@ class Operation:
     def symbol(self) -> str:
         """The function that it defines or calls."""
         return str(re.findall(rf"@({_STRING}|[^(]+)", self.text)[0])
+
+    @property
+    def signature(self) -> Operation:
+        """A function's parameters, as the operands and types of an operation."""
+        return Operation("", re.sub(r"\{[^{}]*\}", "", self.text.replace(self.symbol, "")), [])
+
+    @property
+    def parameter_types(self) -> list[str]:
+        """A function's, as far as `i32`, `!tt.ptr` or `!tt.tensordesc`."""
+        return re.findall(rf"{NAME.pattern}: (!?[\w.]+)", self.signature.text)
+
+    @property
+    def address_and_mask(self) -> list[str]:
+        """The operands that say which memory a load or a store touches, or an assertion's condition."""
+        mask = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}.get(self.name)
+        return self.operands[:1] + (self.operands[mask : mask + 1] if mask else [])
 
     def walk(self) -> Iterator[Operation]:
         yield self

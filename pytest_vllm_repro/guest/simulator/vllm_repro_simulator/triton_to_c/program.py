@@ -22,6 +22,10 @@ class Value:
         return self.at("0")
 
 
+# What stands for a value that is left out, where a kernel runs only for its checks.
+ABSENT = Value(Type("i1"), lambda index: "absent")
+
+
 class Program:
     def __init__(self, earlier_checks: int, *, tiles_on_stack: bool) -> None:
         self._storage = "" if tiles_on_stack else "static "  # Tiles are too large for a thread's stack.
@@ -73,12 +77,14 @@ class Program:
         self.emit("}")
 
     def copy(self, value: Value) -> Value:
-        return self.computed(value.type, value.at("i"))
+        return value if value is ABSENT else self.computed(value.type, value.at("i"))
 
     def assign(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         """All at once: a source may be a view of another target."""
         changed = [
-            (target, self.copy(source)) for target, source in zip(targets, sources) if target is not source
+            (target, self.copy(source))
+            for target, source in zip(targets, sources)
+            if target is not source and target is not ABSENT and source is not ABSENT
         ]
         for target, source in changed:
             self.emit(f"{loop('i', target.type.size)} {target.at('i')} = {source.at('i')};")

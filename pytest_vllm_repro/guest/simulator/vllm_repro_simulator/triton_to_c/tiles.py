@@ -158,9 +158,16 @@ def store(
     program: Program, operation: Operation, pointer: Value, value: Value, mask: Value | None = None
 ) -> list[Value]:
     element, cell, check = _cell(program, pointer)
-    stored = f"{check} {cell} = {elements.encoded(value.at('i'), element)};"
+    stored = f"{check} STORE({cell}, ({elements.encoded(value.at('i'), element)}));"
     program.emit(f"{loop('i', pointer.type.size)} if ({mask.at('i') if mask else 1}) {{ {stored} }}")
     return []
+
+
+def check_access(program: Program, pointer: Value, mask: Value | None = None) -> None:
+    """Check the addresses of a load or a store, and touch none of them."""
+    size, check = pointer.type.size, _cell(program, pointer)[2]
+    program.emit(f"{loop('i', size)} if ({mask.at('i') if mask else 1}) {{ {check} }}")
+    program.emit(f"if ((budget -= {size}) < 0) return BUDGET_SPENT;")
 
 
 def atomic_update(

@@ -2,40 +2,65 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from . import elements, grids, tiles
-from .parse import NAME, Operation, Type, functions
-from .program import Program, Value, loop
+from .flow import Flow
+from .parse import ENDS_REGION, NAME, Operation, Type
+from .program import ABSENT, Program, Value, loop
 
 # With one program at a time, there is nobody to wait for.
 _NO_EFFECT = re.compile(r"\w+\.(local_)?barrier|llvm\.intr\.assume|tt\.print")
-_ENDS_REGION = ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
+_STEERS = re.compile(r"s?cf\..*|tt\.(call|return)")
+# How many addresses one launch checks at most, where that is all it does. Those that come from a table in
+# memory can be wrong anywhere, while those that are computed go wrong at the end.
+_BUDGET_WITH_TABLES, _BUDGET = 2**19, 2**15
 _HEAD = "static int {}(void **parameters, const uint32_t *id, const uint32_t *grid, Reachable *reachable)"
 _SOURCE = """\
 #include "host_kernel.h"
 static Range known[{checks} + 1];
 {functions}
+{run_programs}
 {run_grid}"""
 
 
-def translate(ir: str) -> str:
-    """C source that defines `run_grid`. Raises NotImplementedError for an operation that it does not know."""
-    found = functions(ir)
-    names = {function.symbol: f"f{place}" for place, function in enumerate(found)}
+def translate(functions: Sequence[Operation]) -> str:
+    """Return C that defines `run_grid`. Raise NotImplementedError for an operation that is not known."""
+    if any(map(_waits, functions)):
+        return "static void give_way(void);\n" + _source(functions, _Translator, grids.TAKING_TURNS)
+    return _source(functions, _Translator, grids.ONE_BY_ONE)
+
+
+def translate_checks(functions: Sequence[Operation], without_values: Collection[int]) -> str | None:
+    """Return C for a `run_grid` that only checks addresses, or None if that would need the missing values."""
+    if (kept := Flow(functions).for_checks(without_values)) is None:
+        return None
+    needed, checks = kept
+    loads = (each for function in functions for each in function.walk() if each.name == "tt.load")
+    budget = _BUDGET_WITH_TABLES if any(id(load) in needed for load in loads) else _BUDGET
+    translator = functools.partial(_Checker, needed=needed, checks=checks)
+    return f"#define BUDGET {budget}\n" + _source(functions, translator, grids.SAMPLED)
+
+
+def _source(functions: Sequence[Operation], translator: Callable[..., _Translator], run_programs: str) -> str:
+    names = {function.symbol: f"f{place}" for place, function in enumerate(functions)}
     parts, checks = [f"{_HEAD.format(name)};" for name in names.values()], 0
-    takes_turns = any(map(_waits, found))
-    parts += ["static void give_way(void);"] * takes_turns
-    for function in found:
-        may_give_way = takes_turns and (_waits(function) or _holds(function, "tt.call"))
+    for function in functions:
+        may_give_way = run_programs is grids.TAKING_TURNS and (
+            _waits(function) or _holds(function, "tt.call")
+        )
         program = Program(checks, tiles_on_stack=may_give_way)
-        _Translator(program, names).function(function)
+        translator(program, names).function(function)
         parts.append(f"{_HEAD.format(names[function.symbol])} {{\n{program.body()}\n}}")
         checks = program.address_checks
-    run_grid = grids.TAKING_TURNS if takes_turns else grids.ONE_BY_ONE
-    return _SOURCE.format(functions="\n".join(parts), checks=checks, run_grid=run_grid)
+    addresses = "".join(f"slots + {place}, " for place in range(len(functions[0].parameter_types)))
+    run_grid = grids.START.format(addresses=addresses)
+    return _SOURCE.format(
+        functions="\n".join(parts), checks=checks, run_programs=run_programs, run_grid=run_grid
+    )
 
 
 def _holds(operation: Operation, prefix: str) -> bool:
@@ -77,7 +102,7 @@ class _Translator:
         }
 
     def function(self, function: Operation) -> None:
-        signature = Operation("", re.sub(r"\{[^{}]*\}", "", function.text.replace(function.symbol, "")), [])
+        signature = function.signature
         self._parameters = len(signature.operands)
         for place, (name, of) in enumerate(zip(signature.operands, signature.types)):
             if function.keyword == "public":
@@ -98,7 +123,7 @@ class _Translator:
     ) -> list[Value]:
         """Returns what the region hands back."""
         for operation in operations:
-            if operation.name in _ENDS_REGION:
+            if operation.name in ENDS_REGION:
                 return self._get(operation.operands)
             if not operation.name.startswith("^"):
                 self._name(operation.results, self._results(operation))
@@ -143,7 +168,8 @@ class _Translator:
 
     def _return(self, operation: Operation) -> list[Value]:
         for place, result in enumerate(self._get(operation.operands), self._parameters):
-            self.program.emit(f"{_passed(place, result.type)} = {result.scalar};")
+            if result is not ABSENT:
+                self.program.emit(f"{_passed(place, result.type)} = {result.scalar};")
         self.program.emit("return 0;")
         return []
 
@@ -187,7 +213,7 @@ class _Translator:
         heads = [f"if ({each.scalar})" for each in self._get(NAME.findall(condition))]
         for head, target in zip([*heads, ""], targets):
             label, passed = re.findall(r"\w+", target)[0], self._get(NAME.findall(target))
-            fresh = [self.program.variable(each.type) for each in passed]
+            fresh = [each if each is ABSENT else self.program.variable(each.type) for each in passed]
             with self.program.block(head):
                 self.program.assign(self._block_arguments.setdefault(f"^{label}", fresh), passed)
                 self.program.emit(f"goto {label};")
@@ -211,3 +237,22 @@ class _Translator:
             for result, total, latest in zip(results, totals, current):
                 program.emit(f"{result.at(place if is_scan else lane)} = {total.scalar} = {latest.scalar};")
         return results
+
+
+class _Checker(_Translator):
+    """Translates only the operations that addresses need, and turns loads and stores into checks."""
+
+    def __init__(self, program: Program, names: dict[str, str], needed: set[int], checks: set[int]) -> None:
+        super().__init__(program, names)
+        self._needed = needed
+        self._checks = checks
+
+    def _results(self, operation: Operation) -> Sequence[Value]:
+        if _STEERS.fullmatch(operation.name):
+            return super()._results(operation)
+        if id(operation) in self._needed or (id(operation) in self._checks and operation.name == "tt.assert"):
+            self._needed |= set(map(id, operation.walk()))
+            return super()._results(operation)
+        if id(operation) in self._checks:
+            tiles.check_access(self.program, *self._get(operation.address_and_mask))
+        return [ABSENT] * len(operation.results)
