@@ -40,11 +40,19 @@ def read_value(text: str, depth: int = 0) -> object:
         return Unreadable(text)
     if enum := _ENUM.fullmatch(text):
         value = read_value(enum[2], depth + 1)
-        return value if isinstance(value, str | int) else enum[1]
+        is_plain = isinstance(value, int) or (isinstance(value, str) and "." not in value)
+        return value if is_plain else enum[1]
+    if re.fullmatch(r"\w+\(\)", text):  # An empty `Counter()`, or `RuntimeDefault()`.
+        return None
+    if text.startswith("[") and text.endswith("]"):
+        items = [read_value(item, depth + 1) for item in _items(text[1:])]
+        return Unreadable(text) if any(isinstance(item, Unreadable) for item in items) else items
     if (opening := _CALL.match(text) or re.match(r"\{", text)) and text.endswith((")", "}")):
         # A config object prints every field; the unset and the derived ones cannot be passed back.
         fields = read_fields(text[opening.end() :], depth)
-        return {name: value for name, value in fields.items() if _was_set(name, value)} or Unreadable(text)
+        chosen = {name: value for name, value in fields.items() if _was_set(name, value)}
+        is_whole = fields and not any(isinstance(value, Unreadable) for value in chosen.values())
+        return chosen if is_whole else Unreadable(text)
     return text if _WORD.fullmatch(text) else Unreadable(text)
 
 
@@ -65,7 +73,7 @@ def plain(value: object, depth: int = 0) -> object:
 
 def _was_set(name: str, value: object) -> bool:
     derived = name.startswith("_") or name in ("engine_id", "compilation_time", "cache_dir")
-    return not derived and not isinstance(value, Unreadable) and value not in (None, "", [], {})
+    return not derived and value not in (None, "", [], {})
 
 
 def _items(text: str) -> Iterator[str]:

@@ -53,7 +53,13 @@ def read_bytes(path: Path, limits: Limits = USUAL) -> bytes:
 
 def read_text(path: Path, limits: Limits = USUAL) -> str:
     """Return UTF-8 text, or UTF-16 with its byte order mark, with Unix line ends."""
-    data = read_bytes(path, limits)
+    return decoded(read_bytes(path, limits), path, limits)
+
+
+def decoded(data: bytes, path: Path, limits: Limits = USUAL) -> str:
+    """Return the text of a file that is already read, as `read_text` does."""
+    if len(data) > limits.size:
+        raise _past_limit(path, f"is larger than {in_units(limits.size)}")
     try:
         text: str = webencodings.decode(data, "utf-8", "strict")[0]
     except UnicodeDecodeError as error:

@@ -49,7 +49,10 @@ _ORDINARY = re.compile(r"[\s{]|^(?:[/<$]|token_id:|[\d.]+$|[a-z]*+\d{0,3}+(?:[_.
 # Each pattern runs only on text that holds one of its cues, which makes huge logs cheap.
 _SHAPES = (
     # `ssh://git@host` names an account that everyone shares. A password may hold `/` and `@`.
-    (("://",), r"""://(?!git@)([^/\s@'"\\:]{0,200}+(?::(?!\d+[/?])[^\s'"\\,]{1,500})?)@(?=[\w\[])"""),
+    (
+        ("://",),
+        r"""://(?!git@)([^/\s@'"\\:]{0,200}+(?::(?!\d+[/?])[^\s'"\\,]{1,500}?)?)@(?=[\w\[][^@/\s'"]*+(?!@))""",
+    ),
     (("@tcp(",), r"\w:([^\s:]{1,200})@tcp\("),
     (("?",), r"""(?i)[?&](?:[\w-]{0,40}(?:token|key|signature|sig|secret|credential)|code)=([^&#\s'"\\]+)"""),
     (("Bearer ", "bearer "), r"[Bb]earer ((?![a-z]+\b)[\w.~+/=-]{6,})"),

@@ -1,37 +1,48 @@
-"""Tells the kinds of file apart, and finds the one vLLM server in the file."""
+"""Tells the kinds of deployment file apart, and finds the one vLLM server in the file."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
-from pytest_vllm_repro.logs.commands import COMMAND_START
+import webencodings
+
 from pytest_vllm_repro.qualify.deployment.compose import compose_services
-from pytest_vllm_repro.qualify.deployment.docker_run import docker_service
+from pytest_vllm_repro.qualify.deployment.documents import yaml_documents
 from pytest_vllm_repro.qualify.deployment.kubernetes import kubernetes_services
-from pytest_vllm_repro.qualify.deployment.service import Service, read_text, yaml_documents
-from pytest_vllm_repro.qualify.deployment.shell import commands
+from pytest_vllm_repro.qualify.deployment.programs import servers_in, servers_of
+from pytest_vllm_repro.qualify.deployment.service import TEXT_LIMITS, Context, PastLimit, Service
+from pytest_vllm_repro.qualify.deployment.startup_log import is_log, logged_services
+from pytest_vllm_repro.qualify.deployment.systemd import IS_A_UNIT, systemd_services
+from pytest_vllm_repro.qualify.deployment.unknown import USE_THE_LOG, refusal
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import USUAL, Limits, decoded, read_bytes
+from pytest_vllm_repro.support.redact import learn_secrets_in
 
-_KINDS = "a compose file, a Kubernetes manifest, vLLM's --config file, or a `vllm serve` or `docker run` line"
-_OLD_MODULE = "vllm.entrypoints.openai.api_server"  # As a pattern, it matches the file's path too.
-_LARGEST_FILE = 10 << 20
-_YAML_START = re.compile(r"""\A(?:\s*(?:#.*|---.*)\n)*+\s*(?:["']?[\w.-]+["']? *:(?:\s|$)|\{)""")
+_KINDS = "a compose file, a Kubernetes manifest, a script, a systemd unit or vLLM's --config file"
+_LOG_LIMITS = Limits(size=100 << 20)
+_YAML_START = re.compile(r"""\A(?:[ \t]*(?:#.*|---.*)?\n)*+\s*+(?:["']?[\w.-]+["']? *:(?:\s|$)|\{\s*")""")
+_CONFIG_KEY = re.compile(r"[a-z][a-z\d]*(?:[-_.][a-z\d]+)*")
 
 
-def read_service(source: str, wanted: str | None) -> tuple[Service, Path]:
-    """The server, with `command` as the words after `vllm serve`, and the folder of its relative paths."""
-    is_line = bool(COMMAND_START.search(source)) and not os.path.exists(source)
-    label, folder = ("the command", Path.cwd()) if is_line else (source, Path(source).absolute().parent)
-    if not is_line and os.path.isfile(source) and os.path.getsize(source) > _LARGEST_FILE:
-        raise BadInput(f"{source} is larger than 10 MiB. Give {_KINDS}.")
-    text = source if is_line else read_text(Path(source))
+def read_service(source: str, wanted: str | None, context: Context) -> Service:
+    """Return the one server that `source`, a path or a command, starts."""
+    is_command = (
+        not os.path.exists(source)
+        and bool(re.search(r"\s", source.strip()))
+        and bool(re.search(r"vllm|\.sh\b| run ", source))
+    )
+    label = "the command" if is_command else source
     try:
-        is_yaml = not is_line and (_YAML_START.match(text) or Path(source).suffix in (".yml", ".yaml"))
-        services = list(_in_yaml(text, Path(source), folder) if is_yaml else _in_script(text, folder))
-        servers = [server for service in services if (server := _as_server(service))]
+        if is_command:
+            learn_secrets_in(source)
+            servers = servers_in(source, "", Service(context, Path.cwd(), inherits_env=True), "sh", None)
+        else:
+            servers = _servers_in_file(Path(source), context)
+        server = _chosen(servers, wanted, label)
+        if server.problem:
+            raise server.problem
     except BadInput as error:
         raise BadInput(str(error) if label in str(error) else f"{label}: {error}") from None
     except (AttributeError, LookupError, TypeError, RecursionError) as error:
@@ -39,90 +50,91 @@ def read_service(source: str, wanted: str | None) -> tuple[Service, Path]:
         raise BadInput(
             f"{label}: {problem}. `docker compose config` or `kubectl apply --dry-run=client` says where."
         ) from None
-    return _chosen(servers, wanted, label), folder
+    return server
 
 
-def _chosen(servers: list[Service], wanted: str | None, label: str) -> Service:
-    if not servers:
+def _servers_in_file(given: Path, context: Context) -> list[Service]:
+    data, path = read_bytes(given, _LOG_LIMITS), given.absolute()
+    # A log may hold any bytes, so it is recognised before the stricter reading of the other kinds.
+    text = webencodings.decode(data, "utf-8")[0]
+    is_yaml = bool(_YAML_START.match(text, 0, USUAL.size) or path.suffix in (".yml", ".yaml"))
+    if not re.search(r"(?m)^(?:services|kind):", text[: USUAL.size]) and is_log(text):
+        return _followed(logged_services(text, path, context))
+    text = decoded(data, given, USUAL if is_yaml else TEXT_LIMITS)
+    services = list(_in_yaml(text, path, context)) if is_yaml else []
+    learn_secrets_in(text)
+    if is_yaml:
+        return _followed(services)
+    if IS_A_UNIT.match(text) or path.suffix == ".service":
+        return _followed(systemd_services(text, path, context))
+    return servers_in(text, "", Service(context, path.parent, inherits_env=True), str(path), None)
+
+
+def _followed(services: Iterable[Service]) -> list[Service]:
+    """Return the servers among `services`. One that cannot be read counts if it speaks of vLLM."""
+    servers = []
+    for service in services:
+        try:
+            if service.problem:
+                raise service.problem
+            servers += servers_of(service)
+        except PastLimit:
+            raise
+        except BadInput as problem:
+            if (
+                "vllm"
+                in " ".join(
+                    [service.name, service.image or "", *service.entrypoint, *service.command, str(problem)]
+                ).lower()
+            ):
+                servers.append(replace(service, problem=problem))
+    return servers
+
+
+def _chosen(found: list[Service], wanted: str | None, label: str) -> Service:
+    # A loop, or both branches of a condition, can start the same server.
+    distinct = {repr((s.name, s.image, s.command, s.env, s.workdir, s.written, s.problem)): s for s in found}
+    if not (servers := list(distinct.values())):
         raise BadInput(
-            f"{label} starts no vLLM server that can be read. Give {_KINDS}. "
-            "If a script or the image starts the server, give that command."
+            f"{label} starts no vLLM server that can be read. Give {_KINDS}. If the image or another "
+            f"program starts the server, give that command, or {USE_THE_LOG}."
         )
     names = [server.name for server in servers]
     names = [f"{name}-{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
     matching = [at for at, name in enumerate(names) if wanted in (None, name, *name.split("/"))]
     if len(matching) != 1:
         problem = "has several vLLM services" if matching else f"has no vLLM service {wanted}"
-        raise BadInput(f"{label} {problem}. Choose with --service: {', '.join(names)}")
+        choices = (
+            f"{name} ({server.where})" if "line" in server.where else name
+            for name, server in zip(names, servers, strict=True)
+        )
+        raise BadInput(f"{label} {problem}. Choose with --service: {', '.join(choices)}")
     return servers[matching[0]]
 
 
-def _in_yaml(text: str, path: Path, folder: Path) -> Iterator[Service]:
-    documents = [each for each in yaml_documents(text, path) if isinstance(each, dict)]
-    yield from kubernetes_services([each for each in documents if "kind" in each])
-    for document in documents:
-        if "services" in document:
-            yield from compose_services(document, folder)
-        elif "kind" not in document and _is_config(document):
-            yield Service(
-                "vllm", None, ["vllm", "serve"], ["--config", str(path.absolute())], in_container=False
+def _in_yaml(text: str, path: Path, context: Context) -> Iterator[Service]:
+    documents = [document for document in yaml_documents(text, path) if isinstance(document, dict)]
+    objects = [document for document in documents if "kind" in document]
+    if any(item["kind"] == "Kustomization" for item in objects):
+        raise refusal("it is a kustomization", "Give the output of `kubectl kustomize`")
+    yield from kubernetes_services(objects, path.parent, context)
+    for document in (document for document in documents if "kind" not in document):
+        if "services" in document or "include" in document:
+            yield from compose_services(document, path, context)
+        elif _is_config(document):
+            words = ["serve", "--config", str(path)]
+            yield Service(context, path.parent, entrypoint=["vllm"], command=words, written={str(path): text})
+        elif len(documents) == 1:
+            raise refusal(
+                f"it starts no vLLM server, and is none of these: {_KINDS}",
+                "If it holds a Helm chart's values, give the output of `helm template`",
             )
 
 
 def _is_config(document: dict[object, object]) -> bool:
     """A chart's values have a `model` too, among settings of their own."""
-    is_chart = any(key == "image" or re.search(r"[a-z][A-Z]", str(key)) for key in document)
+    names = [str(key) for key in document]
+    is_chart = "image" in names or not all(map(_CONFIG_KEY.fullmatch, names))
     return not is_chart and (
-        isinstance(document.get("model"), str) or any("-" in str(key) for key in document)
+        isinstance(document.get("model"), str) or any(re.search("[-_]", name) for name in names)
     )
-
-
-def _in_script(text: str, folder: Path) -> Iterator[Service]:
-    variables = {**os.environ, "PWD": str(folder)}
-    for words, env in commands(re.sub(r"\$\(pwd\)|`pwd`", "${PWD}", text), variables):
-        if words[0] in ("docker", "podman") and "run" in words[1:3]:
-            yield docker_service(words[words.index("run") + 1 :], variables | env, folder)
-        else:
-            yield Service("vllm", entrypoint=words, env=env, in_container=False)
-
-
-def _as_server(service: Service) -> Service | None:
-    words = service.entrypoint + service.command
-    service = replace(service, module=_OLD_MODULE if re.search(_OLD_MODULE, " ".join(words)) else None)
-    script = next((after for word, after in pairwise(words) if _gives_script(word)), "")
-    if re.search(r"\bvllm\b", script):
-        found = list(commands(script, service.env if service.in_container else os.environ))
-        starts = [(args, env) for inner, env in found if (args := _serve_args(inner)) is not None]
-        if len(starts) != 1:
-            return None
-        others = dict.fromkeys(inner[0] for inner, _ in found if _serve_args(inner) is None)
-        left_out = service.left_out + (
-            [f"the script's other commands: {', '.join(others)}"] if others else []
-        )
-        return replace(service, command=starts[0][0], env=service.env | starts[0][1], left_out=left_out)
-    if (args := _serve_args(["vllm", *words] if service.image else words)) is not None:
-        return replace(service, command=args)
-    # vLLM's images begin with `vllm serve`. Routers and proxies are called vllm too, but load no model.
-    is_named = "vllm" in f"{service.image} {service.name}".lower()
-    has_option = any(word.partition("=")[0] in ("--model", "--config") for word in words)
-    if "vllm-openai" in (service.image or "") or (is_named and has_option):
-        if "".join(service.entrypoint).startswith("-"):
-            raise BadInput(
-                f"{service.name} has options in place of a program, so it cannot start. "
-                "Move them to `args` in a manifest, or to `command` in a compose file."
-            )
-        is_own_start = not service.entrypoint and (not words or re.search(r"^-|[/\0]", words[0]))
-        return service if is_own_start and not "".join(words[:1]).endswith(("sh", ".py", "sleep")) else None
-    return None
-
-
-def _gives_script(word: str) -> bool:
-    return bool(re.fullmatch(r"-[elux]*c[elux]*", word)) and word != "-cc"
-
-
-def _serve_args(words: list[str]) -> list[str] | None:
-    for at, (before, word) in enumerate(pairwise(words), 2):
-        is_serve = word == "serve" and re.search(r"(?:^|/)vllm$|^vllm\.entrypoints\.", before)
-        if is_serve or re.search(rf"{_OLD_MODULE}(?:\.py)?$", word):
-            return words[at:]
-    return None

@@ -1,93 +1,178 @@
-"""What every kind of deployment file describes: a command, with its variables and mounts."""
+"""What every kind of deployment file describes: a command, with its variables and the files that it sees."""
 
+import os
+import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
 
-import webencodings
-import yaml
-
+from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, refusal, why_unknown
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import Limits, in_units
+from pytest_vllm_repro.support.reading import read_text as read_text
+from pytest_vllm_repro.support.redact import learn_secrets_in
 
-# It stands in a word for a value that is not known. Only the words that the engine needs must be free of it.
-UNKNOWN = re.compile("\0([^\0]*)\0")
-_MOST_VALUES = 200_000
-_FIXES = {
-    "```": "Remove the lines with ```.",
-    "\xa0": "Replace its non-breaking spaces with ordinary ones.",
-    "\n\t": "Indent with spaces, not tabs.",
-    ": !": "For Compose's own tags, give the output of `docker compose config`.",
-    "{{": "If it is a Helm template, give the output of `helm template`.",
-}
+TEXT_LIMITS = Limits(size=256 << 10)
+"""For a script, a unit, a file of variables, and any one value."""
+_MOST_STEPS = 10_000
+_DEEPEST = 60
+_IMAGE_WORKDIR = "/vllm-workspace"
 
 
 @dataclass(frozen=True)
 class Mount:
     target: str
     source: Path | None = None
-    """On this host."""
+    """The path on this host."""
     origin: str = ""
-    """In words, for one that is not a path of this host."""
+    """A description, for a mount that is no path of this host."""
     files: Mapping[str, str] = field(default_factory=dict)
     """Contents that the deployment file spells out, by their paths below `target`. "" is `target` itself."""
+    hub_model: str | None = None
+    """The model that the cluster downloads to `target`."""
+
+
+@dataclass
+class Context:
+    """What the reading of one deployment shares: the user's mounts, and the limits on its work."""
+
+    mounts: list[Mount] = field(default_factory=list)
+    _steps: float = 0
+    _depth: int = 0
+
+    def spend(self, steps: float = 1, size: int = 0) -> None:
+        """Count work, such as one command. `size` is that of the value being made."""
+        self._steps += steps
+        if size > TEXT_LIMITS.size:
+            raise _past_limit(f"a value grows past {in_units(TEXT_LIMITS.size)}")
+        if self._steps > _MOST_STEPS:
+            raise _past_limit(f"reading it takes more than {_MOST_STEPS:,} steps")
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self.spend()
+        if self._depth >= _DEEPEST:
+            raise _past_limit(f"it is nested more than {_DEEPEST} levels deep")
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def read(self, path: Path, limits: Limits = TEXT_LIMITS) -> str:
+        """Return the text of a file that the deployment names, and learn its secrets."""
+        text = read_text(path, limits)
+        self.spend(20 + len(text) / 500)
+        learn_secrets_in(text)
+        return text
+
+
+class PastLimit(BadInput):
+    """The whole reading ends, whichever service it came from."""
+
+
+def _past_limit(problem: str) -> BadInput:
+    return PastLimit(str(refusal(f"{problem}, which is the limit", "Give only the server's command")))
 
 
 @dataclass
 class Service:
-    name: str
+    context: Context
+    folder: Path
+    """The deployment file's folder."""
+    name: str = "vllm"
     image: str | None = None
     entrypoint: list[str] = field(default_factory=list)
     """Empty for the image's own."""
     command: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    """The variables that the file gives it."""
+    inherits_env: bool = False
+    """It also gets the variables of whoever starts it."""
+    unread_env: str = ""
+    """A source of further variables that this host lacks."""
     mounts: list[Mount] = field(default_factory=list)
+    written: Mapping[str, str] = field(default_factory=dict)
+    """The files that a script writes before it starts the command, by their absolute paths."""
+    workdir: str = ""
+    """Relative to where the service starts, unless it is absolute."""
     gpus: str | None = None
-    in_container: bool = True
+    in_container: bool = False
     module: str | None = None
     """What `python -m` runs, where that starts the server."""
+    version: str | None = None
+    """The release that a log states."""
+    merged_files: list[str] = field(default_factory=list)
+    where: str = "its command"
+    """The line that starts it, for messages."""
+    problem: BadInput | None = None
+    """Why it cannot be read. That matters only if it is the chosen service."""
     left_out: list[str] = field(default_factory=list)
 
+    def absolute(self, path: str) -> str:
+        """Return the path as the command sees it. A script may start in its own folder or in ours."""
+        path = posixpath.join(self.workdir, path if self.in_container else os.path.expanduser(path))
+        if is_unknown(path):
+            return path
+        if self.in_container:
+            return posixpath.normpath(posixpath.join(_IMAGE_WORKDIR, path))
+        beside, here = os.path.abspath(self.folder / path), os.path.abspath(path)
+        if os.path.isfile(beside) and os.path.isfile(here) and not os.path.samefile(beside, here):
+            raise BadInput(f"{path} can mean {beside} or {here}. Run this in the deployment file's folder.")
+        return here if os.path.exists(here) and not os.path.exists(beside) else beside
 
-def unknown(why: str) -> str:
-    return f"\0{why}\0"
+    def mount_over(self, path: str) -> tuple[Mount, str] | None:
+        """Return the innermost mount that holds `path`, and the path below its target."""
+        inside = PurePosixPath(self.absolute(path))
+        over = [
+            mount for mount in (*self.context.mounts, *self.mounts) if inside.is_relative_to(mount.target)
+        ]
+        mount = max(over, key=lambda mount: len(PurePosixPath(mount.target).parts), default=None)
+        return (mount, "/".join(inside.relative_to(mount.target).parts)) if mount else None
+
+    def on_this_host(self, path: str) -> Path | None:
+        """Return where this host would have `path`, whether or not it exists."""
+        if is_unknown(self.absolute(path)):
+            return None
+        if found := self.mount_over(path):
+            return found[0].source and found[0].source / found[1]
+        return None if self.in_container else Path(self.absolute(path))
+
+    def written_to(self, path: str) -> str | None:
+        return self.written.get(self.absolute(path), self.written.get(str(self.on_this_host(path))))
+
+    def text_of(self, path: str) -> str | None:
+        """Return the contents of a file that the command sees, or None if this host lacks it."""
+        if (text := self.written_to(path)) is not None:
+            return text
+        if (file := self.on_this_host(path)) and os.path.isfile(file):
+            return self.context.read(file)
+        found = self.mount_over(path)
+        return found and found[0].files.get(found[1])
 
 
-def unset(name: str) -> str:
-    return unknown(f"the variable {name} is not set")
+def short_mount(text: str, folder: Path) -> Mount:
+    """Read `SOURCE:TARGET[:MODE]`, or only the target."""
+    parts = re.fullmatch(r"(?:([^:]*):)?([/\0][^:]*)(?::[\w,]+)?", text)
+    source, target = (parts[1] or "", parts[2]) if parts else ("", text)
+    return mount_of(source, target, folder, is_path=source.startswith(("/", ".", "~")))
 
 
-def as_text(value: object) -> str:
-    """A YAML scalar as its author wrote it."""
-    if isinstance(value, dict | list):
-        raise TypeError(f"a {type(value).__name__} stands where text belongs")
-    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+def mount_of(source: str, target: str, folder: Path, *, is_path: bool) -> Mount:
+    if is_unknown(source):
+        return Mount(target, origin=f"a mount for which {why_unknown(source)}")
+    if not is_path:
+        return Mount(target, origin=f"the volume {source}".strip())
+    return Mount(target, Path(os.path.abspath(folder / os.path.expanduser(source))))
 
 
-def read_text(path: Path) -> str:
-    try:
-        text: str = webencodings.decode(path.read_bytes(), "utf-8")[0]
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    if "\0" in text:
-        raise BadInput(f"{path} is not a text file. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+def own_settings(names: list[str]) -> list[str]:
+    """Return the line for `Service.left_out` that names a container's other settings."""
+    return [f"the container's own settings: {', '.join(dict.fromkeys(names))}"] if names else []
 
 
-def yaml_documents(text: str, path: object) -> list[Any]:
-    try:
-        documents = [document for document in yaml.safe_load_all(text) if document is not None]
-    except (yaml.YAMLError, ValueError) as error:
-        # Its own message quotes the line, which may hold a key.
-        where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        fix = next((fix for cue, fix in _FIXES.items() if cue in text), "Correct it.")
-        raise BadInput(f"{path} is not valid YAML{where}. {fix}") from None
-    values: list[Any] = [documents]
-    for value in values:
-        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if len(values) > _MOST_VALUES:
-            raise BadInput(
-                f"{path} holds over {_MOST_VALUES:,} values with its aliases. Give only vLLM's part."
-            )
-    return documents
+def not_set(names: list[str]) -> list[str]:
+    """Return the line for `Service.left_out` that names the variables that were taken to be unset."""
+    return [f"what depends on {', '.join(dict.fromkeys(names))}: not set here"] if names else []

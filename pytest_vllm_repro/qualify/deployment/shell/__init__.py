@@ -1,0 +1,1 @@
+"""Follows a shell script to the commands that it starts, without running anything."""
