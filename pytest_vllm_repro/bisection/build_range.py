@@ -46,7 +46,9 @@ class BuildRange:
     def candidates_with_replaced(self) -> list[Candidate]:
         """Also the undecided releases whose place commits have taken, each just before the next release."""
         return [
-            each for candidate in self.candidates for each in (*self._replaced.get(candidate, ()), candidate)
+            build
+            for candidate in self.candidates
+            for build in (*self._replaced.get(candidate, ()), candidate)
         ]
 
     def can_deepen(self, before: int, after: int) -> bool:

@@ -71,7 +71,7 @@ class TrialHistory:
     def example(self, label: str) -> Record | None:
         """The record that best stands for this build: its latest hit, else its latest fair trial."""
         newest_first = self.by_label[label][::-1]
-        return max(newest_first, key=lambda each: (self.is_hit(each), self.is_fair(each)), default=None)
+        return max(newest_first, key=lambda tried: (self.is_hit(tried), self.is_fair(tried)), default=None)
 
     def outcome(self, record: Record, limit: int = 300) -> str:
         """One trial in a line."""

@@ -25,7 +25,7 @@ class ChosenTest:
 
     def option(self, name: str) -> str | None:
         """The value that pytest is given for it."""
-        values = [each.removeprefix(f"{name}=") for each in self.options if each.startswith(f"{name}=")]
+        values = [option.removeprefix(f"{name}=") for option in self.options if option.startswith(f"{name}=")]
         return values[-1] if values else None
 
     def inventory(self) -> Inventory:
@@ -60,7 +60,7 @@ def choose_test(
     choices = [
         ChosenTest(test, found.bugs.get(test.case or ""), results, options, simulated) for test in tests
     ]
-    unmet = [each.unmet(ends) for each in choices]
+    unmet = [choice.unmet(ends) for choice in choices]
     if all(unmet):
         raise BadInput(f"{tests[0].test} cannot run here {unmet[0]}.\nUse a host and builds that suit it.")
     chosen = choices[unmet.index(None)]

@@ -67,7 +67,7 @@ def pytest_command(targets: Sequence[str]) -> list[str]:
         sys.executable,
         "-m",
         "pytest",
-        *(f"--vllm-script={os.path.abspath(each)}" for each in scripts),
+        *(f"--vllm-script={os.path.abspath(script)}" for script in scripts),
     ]
     if all(path in scripts or path.resolve().is_relative_to(shipped) for path in paths):
         root = os.path.dirname(os.path.abspath(scripts[0])) if scripts else shipped
@@ -95,7 +95,7 @@ def scripts_among(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if path.suffix == ".py" and not path.exists():
             close = get_close_matches(str(path), map(str, path.parent.glob("*.py")), n=1)
-            raise BadInput(f"there is no file {path}." + "".join(f" Did you mean {each}?" for each in close))
+            raise BadInput(f"there is no file {path}." + "".join(f" Did you mean {near}?" for near in close))
         if path in scripts:
             read_script(path)
     return scripts
@@ -203,7 +203,7 @@ def run_pytest(
         link = Path(folder, "run")
         status = _wait([*command, f"--vllm-link={link}"], stdout, stderr)
         stored = read_records([link.resolve()], say) if (link / RESULTS_FILE).exists() else ()
-        return status, [each.record for each in stored]
+        return status, [entry.record for entry in stored]
 
 
 def _wait(command: Sequence[str], stdout: IO[Any] | None, stderr: int | None) -> int:

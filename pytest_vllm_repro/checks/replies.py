@@ -86,21 +86,25 @@ class _Reading:
             self.error = reply.text
         self.shape = {entry for part in parts for entry in _shape(part, "")}
         parts = [part for part in parts if isinstance(part, dict)]
-        choices = [each for part in parts for each in part.get("choices") or () if not each.get("index")]
-        messages = [each.get("message") or each.get("delta") or each for each in choices]
+        choices = [
+            choice for part in parts for choice in part.get("choices") or () if not choice.get("index")
+        ]
+        messages = [choice.get("message") or choice.get("delta") or choice for choice in choices]
         self.prompt = _first("prompt_token_ids", parts + choices)
         self.prompt_length = _first("prompt_tokens", [part.get("usage") or {} for part in parts])
         items = _first("data", parts) or _first("results", parts) or ()
-        items = sorted(items, key=lambda each: each.get("index", 0))
-        self.vectors = [each["embedding"] for each in items if "embedding" in each]
-        self.scores = [each[name] for each in items for name in ("score", "relevance_score") if name in each]
-        self.scores += [score for each in items for score in each.get("probs") or ()]
+        items = sorted(items, key=lambda item: item.get("index", 0))
+        self.vectors = [item["embedding"] for item in items if "embedding" in item]
+        self.scores = [item[name] for item in items for name in ("score", "relevance_score") if name in item]
+        self.scores += [score for item in items for score in item.get("probs") or ()]
         self.steps = [step for choice in choices for step in _steps(choice.get("logprobs") or {})]
         self.tokens = [token for token, _ in self.steps]
         self.answer: dict[str, Any] = {
-            "text": "".join(each.get("content") or each.get("text") or "" for each in messages).strip(),
+            "text": "".join(
+                message.get("content") or message.get("text") or "" for message in messages
+            ).strip(),
             "reasoning": "".join(
-                each.get("reasoning") or each.get("reasoning_content") or "" for each in messages
+                message.get("reasoning") or message.get("reasoning_content") or "" for message in messages
             ).strip(),
             "tool calls": _tool_calls(messages),
             "finish reason": _first("finish_reason", choices),
@@ -120,7 +124,7 @@ def _first(name: str, parts: list[dict[str, Any]]) -> Any:
 def _steps(logprobs: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, float]]]:
     """Each generated token, with the logprobs of the likeliest."""
     for step in logprobs.get("content") or ():
-        yield step["token"], {each["token"]: each["logprob"] for each in [*step["top_logprobs"], step]}
+        yield step["token"], {likely["token"]: likely["logprob"] for likely in [*step["top_logprobs"], step]}
     columns = (logprobs.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs"))
     for token, logprob, likeliest in zip(*columns, strict=False):
         yield token, (likeliest or {}) | {token: logprob or 0.0}
@@ -154,7 +158,7 @@ def _generates_nothing(request: Mapping[str, Any]) -> bool:
 
 def _changed_shape(old: _Reading, new: _Reading, with_choices: bool) -> Iterator[Difference]:
     def named(fields: set[tuple[str, str]]) -> str:
-        kept = (each for each in sorted(fields) if with_choices or not each[0].startswith("choices"))
+        kept = (entry for entry in sorted(fields) if with_choices or not entry[0].startswith("choices"))
         return ", ".join(f"{path} ({kind})" for path, kind in kept)
 
     if new.is_cut_off and not old.is_cut_off:

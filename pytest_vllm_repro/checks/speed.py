@@ -99,9 +99,11 @@ def compare_speed(
                 runs[side].append(_run(engine, replace(load, seed=load.seed + rounds), embeds))
                 spent += time.monotonic() - began
         if rounds >= _FEWEST_ROUNDS:
-            timed = [each for each in measures if each == THROUGHPUT or _have(each, runs[0] + runs[1])]
+            timed = [
+                measure for measure in measures if measure == THROUGHPUT or _have(measure, runs[0] + runs[1])
+            ]
             changes = [speed_change(measure, *runs) for measure in timed]
-            is_decided = changes[0].exceeds(limit) or all(each.stays_near(limit) for each in changes)
+            is_decided = changes[0].exceeds(limit) or all(change.stays_near(limit) for change in changes)
             if is_decided or spent > seconds * (_OVERTIME if changes[0].loss > limit else 1):
                 return SpeedComparison(rounds, changes)
 
@@ -134,7 +136,7 @@ def _percentiles(measure: str, runs: Sequence[Run]) -> dict[str, float]:
     if measure == THROUGHPUT:
         return {"p50": statistics.median(run.tokens_per_second for run in runs)}
     cuts = statistics.quantiles(
-        [each for run in runs for each in run.seconds[measure]], n=100, method="inclusive"
+        [value for run in runs for value in run.seconds[measure]], n=100, method="inclusive"
     )
     return {f"p{percent}": cuts[percent - 1] for percent in (50, 90, 99)}
 
@@ -171,6 +173,6 @@ def _run(engine: Engine, load: Load, embeds: bool) -> Run:
         pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, they end with the engine.
     tokens = load.count * (load.input_tokens if embeds else load.output_tokens)
     waits = [[later - earlier for earlier, later in pairwise(times)] for times in requests]
-    gaps = [gap for each in waits for gap in each[1:]]
-    seconds = {FIRST_TOKEN: [each[0] for each in waits if each], BETWEEN_TOKENS: gaps}
+    gaps = [gap for pauses in waits for gap in pauses[1:]]
+    seconds = {FIRST_TOKEN: [pauses[0] for pauses in waits if pauses], BETWEEN_TOKENS: gaps}
     return Run(tokens / (time.monotonic() - began), seconds)

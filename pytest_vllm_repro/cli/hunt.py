@@ -126,7 +126,11 @@ def _report(folder: HuntFolder, as_json: bool, *, is_fair: bool) -> bool:
         show("\n".join(lines if is_fair else [_NO_FAIR_TRIAL, *lines]))
     if any(finding.is_fatal and finding.scenario["steps"] and not finding.known for finding in findings):
         say(_PRIVATELY)
-    is_open = any(finding.state in _UNCONFIRMED for finding in left_out)
+    # A death that did not repeat has happened all the same.
+    is_open = any(
+        finding.state in _UNCONFIRMED or (finding.is_fatal and finding.state == "not repeated")
+        for finding in left_out
+    )
     return is_fair and not (confirmed or is_open or any(coverage.unexplained for coverage in covered))
 
 

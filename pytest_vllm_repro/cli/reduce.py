@@ -11,7 +11,7 @@ from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.records.record import CAVEAT, explanation
-from pytest_vllm_repro.reduce.reducer import Finding
+from pytest_vllm_repro.reduce.reducer import Necessity
 from pytest_vllm_repro.reduce.session import Reduction, ReductionSession
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import emit_json, say
@@ -134,7 +134,7 @@ def reduction_text(reduction: Reduction) -> list[str]:
     return [*lines, f"Wrote {reduction.case_file}, with its repro.sh beside it."]
 
 
-def _explain(finding: Finding) -> str:
+def _explain(finding: Necessity) -> str:
     if finding.outcome is None:
         return f"  {finding.setting} (not tried)"
     why = filter(None, (finding.outcome["verdict"], one_line(explanation(finding.outcome), 200)))

@@ -66,7 +66,7 @@ def run(
 
 
 def _draft(script: Path, path: Path, records: Sequence[Record]) -> None:
-    failed = next((each for each in records if each["verdict"] == "failed"), None)
+    failed = next((record for record in records if record["verdict"] == "failed"), None)
     if failed is None:
         say(
             "No case was written, since the script failed on no build. Name one that has the bug with --vllm."
@@ -96,7 +96,9 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _git_bisect_status(records: Sequence[Record]) -> int:
     """Controls say nothing of whether this commit has the bug, and neither does any other failure."""
-    verdicts = {each["verdict"] for each in records if each["role"] in ("trigger", "plain")} - {"skipped"}
+    verdicts = {record["verdict"] for record in records if record["role"] in ("trigger", "plain")} - {
+        "skipped"
+    }
     if "reproduced" in verdicts:
         return 1
     if verdicts == {"clean"}:

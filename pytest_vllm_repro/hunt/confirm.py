@@ -29,8 +29,10 @@ _MOST_EARLIER_REQUESTS = 6
 def suspects(history: list[Request]) -> tuple[Request, ...]:
     """The last request, the one before it, and the first few that share a field with the last."""
     shared = varied_fields(history[-1:])
-    related = [each for each in history[:-2] if varied_fields([each]) & shared][:_MOST_EARLIER_REQUESTS]
-    return tuple(replace(each, number=number) for number, each in enumerate(related + history[-2:], 1))
+    related = [request for request in history[:-2] if varied_fields([request]) & shared][
+        :_MOST_EARLIER_REQUESTS
+    ]
+    return tuple(replace(request, number=number) for number, request in enumerate(related + history[-2:], 1))
 
 
 def sent_in(scenario: Scenario) -> list[Request]:
@@ -66,10 +68,10 @@ class Confirmer:
 
     def confirm(self, findings: list[Finding]) -> None:
         """Runs the reduced ones' files from a cold start. Those that their engine survives share one."""
-        waiting = [each for each in findings if each.state == "reduced"]
+        waiting = [finding for finding in findings if finding.state == "reduced"]
         if waiting and self._since:
             self._run(waiting, self._since, {"reproduced": "in the older build"}, warm=True)
-        if waiting := [each for each in waiting if each.state == "reduced"]:
+        if waiting := [finding for finding in waiting if finding.state == "reduced"]:
             outcomes: dict[str, State] = {
                 "reproduced": "confirmed",
                 "clean": "not repeated",
@@ -98,10 +100,10 @@ class Confirmer:
         self._prober.close()
         say(f"running {count(len(findings), 'case')} on {target.label}")
         with tempfile.TemporaryDirectory(prefix="hunt-") as scratch:
-            copies = [str(shutil.copy(self._folder.case_of(each), scratch)) for each in findings]
+            copies = [str(shutil.copy(self._folder.case_of(finding), scratch)) for finding in findings]
             options = [*target.options(), *self._options]
             for record in run_tests(copies, [], results=Path(scratch), warm=warm, options=options):
-                [finding] = (each for each in findings if each.id == record["case"])
+                [finding] = (waiting for waiting in findings if waiting.id == record["case"])
                 finding.state = states.get(record["verdict"], finding.state)
                 if finding.state == "confirmed":
                     evidence = Path(scratch, record["run"], str(record["evidence"]))
@@ -124,9 +126,9 @@ class Confirmer:
         with tempfile.TemporaryDirectory(prefix="hunt-") as scratch:
             ran = run_tests([target], [], results=Path(scratch), warm=self._prober.is_warm, options=options)
             return [
-                (each, read_scenario(Path(scratch, each["run"], str(each["evidence"]))))
-                for each in ran
-                if each["verdict"] == "reproduced"
+                (record, read_scenario(Path(scratch, record["run"], str(record["evidence"]))))
+                for record in ran
+                if record["verdict"] == "reproduced"
             ]
 
 

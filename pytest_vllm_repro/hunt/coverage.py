@@ -30,6 +30,8 @@ class Coverage:
     options_served: list[str] = field(default_factory=list)
     options: int = 0
     """How many values of options the build's parser accepts, or 0 until it has said."""
+    avoided: int = 0
+    """Requests and starts that were left out, because they had all that an earlier death needed."""
     declined: Reasons = field(default_factory=dict)
     """Starts whose options vLLM refused in its checks, or that need a package which the build lacks."""
     blocked: Reasons = field(default_factory=dict)
@@ -51,6 +53,8 @@ class Coverage:
                 f"  {self.fields_tried:,} of {self.fields:,} values of single fields were drawn. "
                 f"Engines served with {count(self.models_served, 'drawn model')} and {options} drawn options."
             )
+        if self.avoided:
+            lines.append(f"  Skipped, as too like an earlier death: {count(self.avoided, 'draw')}.")
         kinds = {
             "DIED with no cause": self.unexplained,
             "No fair trial": self.blocked,

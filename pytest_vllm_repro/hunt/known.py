@@ -14,8 +14,8 @@ _INCIDENTAL = {"max_tokens", "temperature"}
 
 def surely_known(fault: Fault, catalogue: Catalogue) -> str | None:
     """Only a root cause names its bug. Many bugs give the same reply, or hang."""
-    symptoms = ((bug.id, each) for bug in catalogue.bugs.values() for each in bug.symptoms)
-    fitting = (id for id, each in symptoms if each.identifies_bug and each.matches(fault))
+    symptoms = ((bug.id, symptom) for bug in catalogue.bugs.values() for symptom in bug.symptoms)
+    fitting = (id for id, symptom in symptoms if symptom.identifies_bug and symptom.matches(fault))
     return next(fitting, None) if fault.kind is FaultKind.CRASH else None
 
 
@@ -34,4 +34,4 @@ def asks_the_same(trigger: Scenario, found: Scenario) -> bool:
     blamed = [step for step in trigger.steps if isinstance(step, Request) and step.blamed]
     last = [step for step in found.steps[-1:] if isinstance(step, Request)]
     same_fields = varied_fields(blamed) ^ varied_fields(last) <= _INCIDENTAL
-    return same_fields and [each.flags for each in trigger.engines.values()] == [found.launch.flags]
+    return same_fields and [launch.flags for launch in trigger.engines.values()] == [found.launch.flags]

@@ -66,15 +66,18 @@ class Requests:
         chance.shuffle(self.variations)
 
     def request(self, variations: Sequence[Variation], leave_after: int | None = None) -> Request:
-        path, changes = variations[0].path, {each.field.partition(".")[0]: each.value for each in variations}
+        path, changes = (
+            variations[0].path,
+            {variation.field.partition(".")[0]: variation.value for variation in variations},
+        )
         body = changes.get("", self._usual[path] | changes | ({"stream": True} if leave_after else {}))
         return Request(1, path, body, leaves_after=leave_after, checks_promises=not leave_after)
 
     def mixtures(self, accepted: Collection[int], count: int, key: str) -> list[Request]:
         """`accepted` holds places in `variations`. A field with many values is no likelier than another."""
         by_route: dict[str, dict[str, list[Variation]]] = defaultdict(lambda: defaultdict(list))
-        for each in (self.variations[place] for place in sorted(accepted)):
-            by_route[each.path][each.field].append(each)
+        for variation in (self.variations[place] for place in sorted(accepted)):
+            by_route[variation.path][variation.field].append(variation)
 
         @st.composite
         def mixture(draw: st.DrawFn) -> Request:

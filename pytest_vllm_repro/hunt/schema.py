@@ -70,19 +70,19 @@ class OpenApi:
 
     def values(self, schema: Schema, depth: int = 0) -> Iterator[tuple[str, Any]]:
         """Each with the inner field that it varies, as `.name`. The first is the most ordinary."""
-        for each in self._alternatives(schema) if depth < _DEEPEST else ():
-            if each.get("properties"):
-                yield from self._objects(each, depth + 1)
-            elif each.get("type") == "array":
-                items = [*self.values(each.get("items") or {}, depth + 1)]
+        for alternative in self._alternatives(schema) if depth < _DEEPEST else ():
+            if alternative.get("properties"):
+                yield from self._objects(alternative, depth + 1)
+            elif alternative.get("type") == "array":
+                items = [*self.values(alternative.get("items") or {}, depth + 1)]
                 yield from ((inner, [item]) for inner, item in items)
                 yield from (("", [item for _, item in items[:1]] * count) for count in (0, 2))
-            elif isinstance(entry := each.get("additionalProperties"), dict) and entry:
+            elif isinstance(entry := alternative.get("additionalProperties"), dict) and entry:
                 entries = [value for _, value in self.values(entry, depth + 1)]
                 yield from (("", {key: value}) for key in _KEYS for value in entries[:1])
                 yield from (("", {_KEYS[0]: value}) for value in entries[1:])
             else:
-                yield from (("", value) for value in _plain_values(each))
+                yield from (("", value) for value in _plain_values(alternative))
 
     def _objects(self, schema: Schema, depth: int) -> Iterator[tuple[str, Any]]:
         fields = schema["properties"]

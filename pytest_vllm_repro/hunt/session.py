@@ -28,7 +28,7 @@ from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.signals import time_limit, uninterrupted
 from pytest_vllm_repro.support.text import count, one_line
 from pytest_vllm_repro.trial.recording import result_of
-from pytest_vllm_repro.verdict.faults import Fault
+from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.same_failure import cause_record
 
 _PLAIN = Launch(plain())
@@ -169,6 +169,7 @@ class Hunt:
     def _try_setup(self, launch: Launch, requests: Iterable[Request]) -> bool:
         """Whether it generated an answer to any of them."""
         if self._steering.avoids(launch):
+            self._prober.coverage.avoided += 1
             return False
         fault = self._prober.serve(launch)
         if fault:
@@ -180,6 +181,7 @@ class Hunt:
 
     def _send(self, launch: Launch, request: Request) -> Effect:
         if self._steering.avoids(launch, request):
+            self._prober.coverage.avoided += 1
             return Effect()
         self._prober.serve(launch)
         outcome = self._prober.send(request) if self._prober.engine else Effect()
@@ -192,7 +194,10 @@ class Hunt:
         if symptom is None:
             tally(self._prober.coverage.unexplained, fault.summary)
             return
-        self._steering.deaths[id := finding_id(fault, symptom)] += 1
+        id = finding_id(fault, symptom)
+        if fault.kind is FaultKind.HANG:
+            id = self._steering.hang_id(id, launch, self._prober.history)
+        self._steering.deaths[id] += 1
         if self._folder.has(id):
             return
         finding = Finding(

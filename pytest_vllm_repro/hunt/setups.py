@@ -52,7 +52,11 @@ def combinations(options: list[Flags], key: str) -> list[Flags]:
     setups: list[Flags] = []
     # A flag that takes a whole config turns on a feature, which is where start-up bugs gather.
     for option in sorted(in_turns, key=lambda option: not isinstance(next(iter(option.values())), dict)):
-        room = (each for each in setups if len(each) < _OPTIONS_AT_ONCE and each.keys().isdisjoint(option))
+        room = (
+            earlier
+            for earlier in setups
+            if len(earlier) < _OPTIONS_AT_ONCE and earlier.keys().isdisjoint(option)
+        )
         if (setup := next(room, None)) is None:
             setups.append(setup := {})
         setup |= option

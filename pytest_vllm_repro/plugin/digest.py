@@ -27,7 +27,7 @@ def source_digest(path: Path, function: str, fixtures: Collection[str] = ()) -> 
     files = [*_imported(path, [shared, *own]), *_conftests(path, fixtures)]
     if "vllm_script" in fixtures:
         # Without such a function the file is itself the script, and all of it counts.
-        others = [] if own else [node for each in tests.values() for node in each]
+        others = [] if own else [node for definition in tests.values() for node in definition]
         texts += map(_text, others)
         files += _scripts_named(path, [shared, *own])
     seen = {path}
@@ -40,7 +40,9 @@ def source_digest(path: Path, function: str, fixtures: Collection[str] = ()) -> 
                 continue  # The test finds that out for itself, if it ever imports the file.
             # In a helper, a name that begins with "test" is a function like any other.
             others = (
-                [] if file.name.startswith("test_") else [node for each in tests.values() for node in each]
+                []
+                if file.name.startswith("test_")
+                else [node for definition in tests.values() for node in definition]
             )
             texts += filter(None, map(_text, [shared, *others]))
             files += _imported(file, [shared, *others])
@@ -99,7 +101,10 @@ def _imported(path: Path, parts: Iterable[ast.AST]) -> list[Path]:
 def _imported_by(path: Path, code: ast.AST) -> list[Path]:
     """Found without importing anything, so that an import inside a function counts too."""
     installed = ("site-packages", "dist-packages", Path(sysconfig.get_path("stdlib")).name)
-    roots = [path.parent, *(Path(each).absolute() for each in sys.path if Path(each).name not in installed)]
+    roots = [
+        path.parent,
+        *(Path(folder).absolute() for folder in sys.path if Path(folder).name not in installed),
+    ]
     files: list[Path] = []
     for node in ast.walk(code):
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -27,7 +27,7 @@ REAL_MODEL = "the real model"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Necessity:
     """What happened to the smallest scenario without one more thing. No outcome: that was never tried."""
 
     setting: str
@@ -65,12 +65,12 @@ class Reducer:
             self._lower_sizes()
             self._drop(fields_of(self.best))
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Necessity]:
         parts = settings_of(self.best) + requests_of(self.best) + timing_of(self.best) + fields_of(self.best)
         smaller = {str(part): without(self.best, [part]) for part in parts}
         if candidates := self._with_generated_models():
             smaller[REAL_MODEL] = next(iter(candidates.values()))
-        return [Finding(setting, self._known.get(repr(scenario))) for setting, scenario in smaller.items()]
+        return [Necessity(setting, self._known.get(repr(scenario))) for setting, scenario in smaller.items()]
 
     def _turns_on_a_feature(self, part: Part) -> bool:
         if part.kind == "flag":

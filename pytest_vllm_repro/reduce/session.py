@@ -15,7 +15,7 @@ from pytest_vllm_repro.catalogue.chosen import ChosenTest
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.records.record import Record, explanation, hardware_label, is_simulated
 from pytest_vllm_repro.reduce.parts import is_pair, reducible
-from pytest_vllm_repro.reduce.reducer import Finding, Reducer, what_was_dropped
+from pytest_vllm_repro.reduce.reducer import Necessity, Reducer, what_was_dropped
 from pytest_vllm_repro.scenario.case_file import case_source, relaunched_source
 from pytest_vllm_repro.scenario.scenario import Scenario, read_scenario, write_files
 from pytest_vllm_repro.support.errors import Blocked, ReproError
@@ -36,7 +36,7 @@ Ending = Literal["minimal", "out of time", "interrupted"]
 @dataclass(frozen=True)
 class Reduction:
     scenario: Scenario
-    findings: list[Finding]
+    findings: list[Necessity]
     dropped: list[str]
     ending: Ending
     doubt: str | None

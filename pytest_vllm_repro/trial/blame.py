@@ -56,38 +56,45 @@ class _Answered:
 
 
 def reply_behind(error: BaseException, clients: Iterable[Client], since: float) -> Exchange | None:
-    """One that the body received and accepted does not count, nor does another server's."""
+    """Return the error reply that made the body fail: never one that it accepted, or another server's."""
     answered = [
         _Answered(exchange, client.public_ports)
         for client in clients
         for exchange in client.recording.exchanges()
         if exchange.sent >= since and exchange.status and not exchange.probe
     ]
-    answered.sort(key=lambda each: each.exchange.sent, reverse=True)
-    found = _behind(error, answered) if any(each.is_error for each in answered) else None
+    answered.sort(key=lambda candidate: candidate.exchange.sent, reverse=True)
+    found = _behind(error, answered) if any(candidate.is_error for candidate in answered) else None
     return found.exchange if found else None
 
 
 def _behind(error: BaseException, answered: Sequence[_Answered]) -> _Answered | None:
-    """`answered` has the latest first."""
+    """Return the reply behind the error. `answered` has the latest first."""
     if isinstance(error, BaseExceptionGroup):
         return _behind(error.exceptions[0], answered)
     if not isinstance(error, Exception):
         return None  # `pytest.fail` is how a test says that an error is not its bug.
     if reply := _as_reply(error) or _as_reply(_attribute(error, "response")):
         return reply.among(answered)
-    errors = [each for each in answered if each.is_error]
+    errors = [candidate for candidate in answered if candidate.is_error]
     if url := _attribute(_attribute(error, "request"), "url"):
         # The openai client raises an error event with no response.
-        return next((each for each in errors if each.came_from(url) and each.is_quoted_in(str(error))), None)
+        return next(
+            (failed for failed in errors if failed.came_from(url) and failed.is_quoted_in(str(error))), None
+        )
     if (document := _attribute(error, "doc")) is not None and isinstance(error, ValueError):
-        return next((each for each in errors if each.exchange.outcome_text == document), None)
+        return next((failed for failed in errors if failed.exchange.outcome_text == document), None)
     statement = _Statement.that_raised(error)
     if isinstance(error, KeyError):
         is_missing_answer = str(error).strip("'") in _FIELDS_OF_GOOD_REPLIES
         used = statement.replies(statement.values(), answered) if statement else []
         return next(
-            (each for each in used or answered[:1] if each and each.is_error and is_missing_answer), None
+            (
+                candidate
+                for candidate in used or answered[:1]
+                if candidate and candidate.is_error and is_missing_answer
+            ),
+            None,
         )
     if (
         statement
@@ -107,18 +114,18 @@ class _Reply:
     content: object
 
     def among(self, answered: Sequence[_Answered]) -> _Answered | None:
-        """The error reply that it is."""
-        for each in answered:
-            exchange = each.exchange
-            if exchange.status == self.status and each.came_from(self.url):
+        """Return the recorded exchange of this response, if that is an error reply."""
+        for candidate in answered:
+            exchange = candidate.exchange
+            if exchange.status == self.status and candidate.came_from(self.url):
                 is_comparable = isinstance(self.content, bytes) and not exchange.reply.startswith(b"\x1f\x8b")
                 if not is_comparable or exchange.reply.startswith(self.content[:_COMPARED_BYTES]):  # type: ignore[index]
-                    return each if each.is_error else None
+                    return candidate if candidate.is_error else None
         return None
 
 
 def _as_reply(value: object) -> _Reply | None:
-    status = next((each for name in _STATUS_NAMES if isinstance(each := _attribute(value, name), int)), None)
+    status = next((code for name in _STATUS_NAMES if isinstance(code := _attribute(value, name), int)), None)
     url = status and (_attribute(value, "url") or _attribute(_attribute(value, "request_info"), "url"))
     return _Reply(url, status, _attribute(value, "_content")) if status and url else None
 
@@ -143,21 +150,29 @@ class _Statement:
         for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]:
             with suppress(SyntaxError, ValueError):
                 tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-                nodes = [each for each in ast.walk(tree) if isinstance(each, ast.stmt)]
-                node = [each for each in nodes if each.lineno <= line <= (each.end_lineno or 0)][-1:]
+                nodes = [part for part in ast.walk(tree) if isinstance(part, ast.stmt)]
+                node = [
+                    statement
+                    for statement in nodes
+                    if statement.lineno <= line <= (statement.end_lineno or 0)
+                ][-1:]
                 above = range(frame.f_code.co_firstlineno, node[0].lineno if node else 0)
-                earlier = [each for each in nodes if isinstance(each, ast.Assert) and each.lineno in above]
+                earlier = [
+                    statement
+                    for statement in nodes
+                    if isinstance(statement, ast.Assert) and statement.lineno in above
+                ]
                 return cls(node[0], frame, earlier, str(error)) if node else None
         return None
 
     def values(self, node: ast.AST | None = None) -> list[object]:
-        """Of the variables that it names, with the items of any list among them."""
-        names = [each.id for each in ast.walk(node or self.node) if isinstance(each, ast.Name)]
+        """Return the values of the variables that the statement names, and the items of lists among them."""
+        names = [part.id for part in ast.walk(node or self.node) if isinstance(part, ast.Name)]
         return list(_flat(self.frame.f_locals[name] for name in names if name in self.frame.f_locals))
 
     def replies(self, values: Iterable[object], answered: Sequence[_Answered]) -> list[_Answered | None]:
-        """None for each that is no error of this engine's."""
-        replies = (_as_reply(each) or _as_reply(_attribute(each, "response")) for each in values)
+        """Map each response among the values to its exchange, or to None if it is no error of this engine."""
+        replies = (_as_reply(value) or _as_reply(_attribute(value, "response")) for value in values)
         return [reply.among(answered) for reply in replies if reply]
 
     def blame(self, answered: Sequence[_Answered]) -> _Answered | None:
@@ -167,23 +182,25 @@ class _Statement:
         )
         named = self.values()
         used = self.replies([*operands, *named], answered)
-        texts = [str(each) for each in (*operands, *named) if isinstance(each, str | bytes | Mapping)]
+        texts = [
+            str(operand) for operand in (*operands, *named) if isinstance(operand, str | bytes | Mapping)
+        ]
         source, literals = ast.unparse(self.node), _literals(self.node)
         speaks_of_status = 200 in literals or re.search(r"(?i)status|code", source)
-        reads_status = any(_attribute(each, "attr") in _STATUS_READERS for each in ast.walk(self.node))
+        reads_status = any(_attribute(part, "attr") in _STATUS_READERS for part in ast.walk(self.node))
         # After a failed subtest the function has run on, and only the message still shows the operands.
         shown = [] if operands else re.findall(r"<Response \[(\d+)", self.message)
-        for each in answered:
-            status = each.exchange.outcome or 0
-            if not each.is_error or _accepts(self.node, status):
+        for candidate in answered:
+            status = candidate.exchange.outcome or 0
+            if not candidate.is_error or _accepts(self.node, status):
                 continue
             numbers = [[value for value in values if isinstance(value, int)] for values in (named, operands)]
             has_number = status in numbers[0] or numbers[1].count(status) > literals.count(status)
-            if (each in used and reads_status) or (not used and has_number and speaks_of_status):
-                return each
-            is_used = each in used or str(status) in shown or any(map(each.is_quoted_in, texts))
-            if is_used and not self._has_accepted(each, answered):
-                return each
+            if (candidate in used and reads_status) or (not used and has_number and speaks_of_status):
+                return candidate
+            is_used = candidate in used or str(status) in shown or any(map(candidate.is_quoted_in, texts))
+            if is_used and not self._has_accepted(candidate, answered):
+                return candidate
         return None
 
     def _has_accepted(self, reply: _Answered, answered: Sequence[_Answered]) -> bool:
@@ -198,8 +215,8 @@ def _accepts(statement: ast.stmt, status: int) -> bool:
     """Whether it is an assertion that this status satisfies, such as `== 400` or `.is_error`."""
     if not isinstance(statement, ast.Assert):
         return False
-    negations = (each for each in ast.walk(statement.test) if isinstance(_attribute(each, "op"), ast.Not))
-    negated = {inner for each in negations for inner in ast.walk(each)}
+    negations = (part for part in ast.walk(statement.test) if isinstance(_attribute(part, "op"), ast.Not))
+    negated = {inner for negation in negations for inner in ast.walk(negation)}
     for node in set(ast.walk(statement.test)) - negated:
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):
             if status in _literals(node):
@@ -210,7 +227,7 @@ def _accepts(statement: ast.stmt, status: int) -> bool:
 
 
 def _literals(node: ast.AST) -> list[object]:
-    return [each.value for each in ast.walk(node) if isinstance(each, ast.Constant)]
+    return [part.value for part in ast.walk(node) if isinstance(part, ast.Constant)]
 
 
 def _flat(values: Iterable[object]) -> Iterator[object]:

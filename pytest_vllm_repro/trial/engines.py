@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
+from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.clusters.cluster import CPU_NOTE, Cluster, NoCluster
 from pytest_vllm_repro.clusters.private import PrivateCluster
 from pytest_vllm_repro.engine.client import Client
@@ -35,6 +37,17 @@ Devices = Sequence[Device] | None
 _BACKEND_FLAGS = ("distributed_executor_backend", "data_parallel_backend")
 
 
+def _require_own_vllm(build: Build) -> None:
+    """Before 3.11, `python -m` takes a `vllm` folder in the working directory for the build's."""
+    shadow = Path("vllm", "__init__.py")
+    is_old = tuple(map(int, build.python_version.split(".")[:2])) < (3, 11)
+    if is_old and not build.image and shadow.exists() and (build.site_packages / shadow).exists():
+        raise Blocked(
+            f"Python {build.python_version} would import {shadow.parent.absolute()} in place of "
+            f"{build.spec.label}. Run pytest from another folder."
+        )
+
+
 class TrialEngines:
     def __init__(self, launcher: Launcher, deadlines: Deadlines, spare: PrivateCluster | None = None) -> None:
         self.launcher = launcher
@@ -45,14 +58,14 @@ class TrialEngines:
         self.notes = launcher.notes
         self.given_paths: dict[str, str] = {}
         self.test_began = 0.0
-        """A shared engine has served earlier tests too."""
+        """When the current test began. A shared engine has served earlier ones too."""
         self.blamed: Exchange | None = None
         """The latest reply on which a test failed."""
         self._spare = spare
         self._reuses_cluster = False
 
     def serve(self, program: Program, cluster: Cluster | None = None, name: str | None = None) -> Engine:
-        """Starts an engine and returns it once it serves."""
+        """Start an engine, and return it once it serves."""
         if cluster is not None and cluster not in self.clusters:
             raise BadInput(f"cluster={cluster!r}: give what vllm_cluster(nodes=N) returned in this test")
         if cluster is None and any(program.launch.value(flag) == "ray" for flag in _BACKEND_FLAGS):
@@ -68,7 +81,7 @@ class TrialEngines:
         return Engine(server)
 
     def run_script(self, script: Script) -> str:
-        """Returns its output once it has ended well."""
+        """Run a script, and return its output once it has ended well."""
         # As in `serve`: it must neither join the user's own Ray nor start a head of its own.
         cluster = (self.clusters or [self.cluster(1)])[-1] if "ray" in script.file.words else None
         if self.launcher.fork_servers and script.file.why_not_warm:
@@ -87,7 +100,7 @@ class TrialEngines:
         return Engine(server).log
 
     def start_peers(self, programs: Mapping[str, Program]) -> list[Server]:
-        """Returns at once, since none may serve until all are up. Each gets an equal share of the devices."""
+        """Launch engines that serve only once all are up. Each gets an equal share of the devices."""
         return [
             self._start(program, name, None, self._share(rank, len(programs)))
             for rank, (name, program) in enumerate(programs.items())
@@ -103,6 +116,7 @@ class TrialEngines:
         *,
         may_fork: bool = True,
     ) -> Server:
+        _require_own_vllm(self.launcher.build)
         prepare_model(program.launch, self.launcher)
         command, port = self.command(program, name, cluster, devices)
         self.given_paths |= named_paths(program.launch)
@@ -122,7 +136,7 @@ class TrialEngines:
     def command(
         self, program: Program, name: str, cluster: Cluster | None, devices: Devices
     ) -> tuple[Command, int]:
-        """The engine's command and its HTTP port."""
+        """Return the engine's command and its HTTP port."""
         launcher, launch = self.launcher, program.launch
         devices = devices or self._share_of_node(launch)
         [port] = reserve_ports(launcher.lease)
@@ -194,7 +208,7 @@ class TrialEngines:
         return any(server.client.is_busy() for server in self.servers)
 
     def fault(self) -> Fault | None:
-        """The first fault up to this moment."""
+        """Return the first fault up to this moment."""
         for server in self.servers:
             server.watch.look()
         return self.first_fault.fault

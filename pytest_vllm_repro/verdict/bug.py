@@ -54,7 +54,7 @@ class Bug:
                 f"Bug {id}: title is one line that says what goes wrong, and url the report's address"
             )
         symptoms = tuple(symptom) if isinstance(symptom, list | tuple) else (symptom,)
-        if not symptoms or not all(isinstance(each, Symptom) for each in symptoms):
+        if not symptoms or not all(isinstance(given, Symptom) for given in symptoms):
             raise BadInput(
                 f"Bug {id}: symptom={symptom!r} is not a symptom; give "
                 f"{', '.join(f'{name}(...)' for name in symptom_types())} or a list of them"
@@ -71,15 +71,19 @@ class Bug:
     @property
     def refusals(self) -> list[int]:
         """The 4xx replies that are this bug. Where there is none, a replay takes any 5xx for a failure."""
-        return [each.status for each in self.symptoms if isinstance(each, HttpError) and each.status < 500]
+        return [
+            symptom.status
+            for symptom in self.symptoms
+            if isinstance(symptom, HttpError) and symptom.status < 500
+        ]
 
     @property
     def is_in_answers(self) -> bool:
         """Whether only the test's own code can tell that it showed."""
-        return any(isinstance(each, WrongAnswer) for each in self.symptoms)
+        return any(isinstance(symptom, WrongAnswer) for symptom in self.symptoms)
 
     def is_identified_by(self, fault: Fault) -> bool:
-        """In a test that is not its own."""
+        """Return whether the fault shows this bug even in a test that was written for another."""
         return any(symptom.identifies_bug and symptom.matches(fault) for symptom in self.symptoms)
 
 
@@ -115,4 +119,4 @@ def parse_releases(releases: Releases) -> tuple[str, ...]:
 
 
 def in_releases(release: Version, ranges: Sequence[str]) -> bool:
-    return any(SpecifierSet(each).contains(release, prereleases=True) for each in ranges)
+    return any(SpecifierSet(specifier).contains(release, prereleases=True) for specifier in ranges)

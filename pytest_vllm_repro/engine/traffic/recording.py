@@ -82,7 +82,9 @@ class Recording:
     def pending(self) -> dict[Exchange, float]:
         """The requests that wait for the engine, and since when."""
         with self._lock:
-            return {each: since for each in self._open if (since := each.waiting_since) is not None}
+            return {
+                exchange: since for exchange in self._open if (since := exchange.waiting_since) is not None
+            }
 
     @property
     def is_busy(self) -> bool:

@@ -79,7 +79,7 @@ def config_fields(name: str) -> Iterator[tuple[str, list[Any]]]:
     for config in filter(dataclasses.is_dataclass, leaves(declared.get(name))):
         for field in dataclasses.fields(config):
             types = list(leaves(field.type))
-            choices = [each for each in types if isinstance(each, str) and each != field.default]
+            choices = [leaf for leaf in types if isinstance(leaf, str) and leaf != field.default]
             values = choices if "Literal" in str(field.type) else list(NUMBERS) if int in types else []
             if values and field.init and not SKIPPED.search(field.name):
                 yield field.name, values

@@ -39,7 +39,9 @@ class Stream(httpx.Response):
     def answer(self) -> str:
         """The text of the first choice."""
         first = (choice for choice in self.choices if not choice.get("index"))
-        return "".join(each.get("text") or (each.get("delta") or {}).get("content") or "" for each in first)
+        return "".join(
+            choice.get("text") or (choice.get("delta") or {}).get("content") or "" for choice in first
+        )
 
     @property
     def finish_reasons(self) -> list[str]:

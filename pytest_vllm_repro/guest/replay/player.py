@@ -82,14 +82,14 @@ def play(steps: Sequence[Step], perform: Callable[[Step], Reply | None]) -> None
     clock, ticked = steps[0]["sent"] if steps else 0, time.monotonic()
     followed = {step.get("follows") for step in steps}
     for step in steps:
-        before = [each for each, its in running.items() if its["ended"] is not None]
-        before = [each for each in before if running[each]["ended"] <= step["sent"]]
-        if not all(each.done() for each in before):
+        before = [future for future, its in running.items() if its["ended"] is not None]
+        before = [future for future in before if running[future]["ended"] <= step["sent"]]
+        if not all(future.done() for future in before):
             _await(before, list(running))
-            clock, ticked = max(clock, *(running[each]["ended"] for each in before)), time.monotonic()
-        for each in before:
-            del running[each]
-            each.result()
+            clock, ticked = max(clock, *(running[future]["ended"] for future in before)), time.monotonic()
+        for future in before:
+            del running[future]
+            future.result()
         ticked, clock = ticked + step["sent"] - clock, step["sent"]
         time.sleep(max(0, ticked - time.monotonic()))
         started = in_thread(_after_prefill, step, prefills.pop(step.get("follows", ""), None), perform)
@@ -118,8 +118,8 @@ def _await(wanted: Sequence[Future[Any]], watched: Sequence[Future[Any]]) -> Non
     left = set(watched)
     while not left.isdisjoint(wanted):
         done, left = wait(left, return_when=FIRST_COMPLETED)
-        for each in done:
-            each.result()
+        for future in done:
+            future.result()
 
 
 def in_thread(function: Callable[..., Any], *args: object) -> Future[Any]:

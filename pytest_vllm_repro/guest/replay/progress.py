@@ -25,7 +25,7 @@ class ScriptProgress:
 
     def get(self, fact: str) -> Any:
         """From whichever of its processes has something to say."""
-        return next((each[fact] for each in self._seen if each.get(fact)), None)
+        return next((facts[fact] for facts in self._seen if facts.get(fact)), None)
 
     @property
     def owes_progress(self) -> bool:

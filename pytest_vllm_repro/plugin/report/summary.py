@@ -75,12 +75,12 @@ def _cell(row: Sequence[Result], column: str) -> str:
 
 def _reasons(results: Sequence[Result]) -> Iterator[str]:
     records = [result.record for result in results]
-    hits = {(each["case"], target_label(each)): each for each in reversed(records) if each["hits"]}
+    hits = {(tried["case"], target_label(tried)): tried for tried in reversed(records) if tried["hits"]}
     for (case, build), record in sorted(hits.items()):
         yield f"{case} on {one_line(build)}: {one_line(record['reason'] or '', 160)}"
-    masks = {(each["case"] or each["test"], target_label(each), each["masked_by"]) for each in records}
+    masks = {(tried["case"] or tried["test"], target_label(tried), tried["masked_by"]) for tried in records}
     for case, build, mask in sorted(entry for entry in masks if entry[2]):
         yield one_line(f"{case} on {build}: masked by {mask}")
-    unrun = Counter((each["verdict"], each["reason"] or "") for each in records if not each["trials"])
+    unrun = Counter((tried["verdict"], tried["reason"] or "") for tried in records if not tried["trials"])
     for (verdict, reason), number in sorted(unrun.items()):
         yield f"{count(number, 'test')} {verdict}: {one_line(reason, 400)}"

@@ -29,7 +29,7 @@ def own_code(trial: Trial, engines: TrialEngines) -> tuple[dict[str, Any], dict[
         ]
     except (OSError, SyntaxError, ValueError):
         raise NotReplayable("only the test's own code can tell, and it is not a plain function") from None
-    wanted, parameters = {each.arg for each in test.args.args}, json.loads(plan.parameters)
+    wanted, parameters = {argument.arg for argument in test.args.args}, json.loads(plan.parameters)
     if lacking := sorted(wanted - _FIXTURES - parameters.keys()):
         raise NotReplayable(
             f"only the test's own code can tell, and it needs {', '.join(lacking)} from pytest"
@@ -41,8 +41,8 @@ def own_code(trial: Trial, engines: TrialEngines) -> tuple[dict[str, Any], dict[
         "file": "replay/test.py",
         "function": name,
         "fixtures": sorted(wanted & _FIXTURES),
-        "parameters": {each: value for each, value in parameters.items() if each in wanted},
-        "line": next((each.lineno for each in innermost if each.filename == plan.path), None),
+        "parameters": {parameter: value for parameter, value in parameters.items() if parameter in wanted},
+        "line": next((frame.lineno for frame in innermost if frame.filename == plan.path), None),
         "message": fault and fault.assertion,
     }
     return described, {"replay/test.py": redact(source).encode()}

@@ -109,16 +109,16 @@ def omissions_of(scenario: Scenario, trial: Trial, engines: TrialEngines) -> lis
     requests = [step for step in scenario.steps if isinstance(step, Request)]
     if not trial.judgement.is_fair:
         omissions.append("the test ended without a verdict on the engine")
+    elif engines.launcher.build.image and len(requests) < len(scenario.steps):
+        omissions.append("it does not measure the memory of a container")
     elif fault is None:
-        pass
+        return omissions
     elif fault.kind is FaultKind.BODY and fault.log is None:
         omissions.append(_OWN_CODE)
     elif fault.kind in (FaultKind.CHANGED, FaultKind.SLOW):
         omissions.append("the comparison with the reference build is not replayed")
     elif fault.kind is FaultKind.GARBAGE and not any(request.checks_garbage for request in requests):
         omissions.append("the answer that was garbage is not among the recorded replies")
-    elif fault.kind is FaultKind.LEAK and engines.launcher.build.image:
-        omissions.append("it does not measure the memory of a container")
     elif fault.kind is FaultKind.LEAK and any(
         device.vendor != "cpu"
         and device.title in fault.summary

@@ -15,7 +15,7 @@ from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.replay.endpoint import Endpoint, loopback_client, prepare
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.scenario.launch import Launch
-from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.pair.connectors import CONNECTORS, PORTS_PER_DEVICE, SIDES, Connector, Side
 from pytest_vllm_repro.trial.pair.proxy import Proxy
@@ -37,7 +37,7 @@ def start_pair(
     )
     launches = {side: side_launch(launch, side, connector_name, connector, transfer) for side in SIDES}
     # NCCL's connectors wait for their peer at start-up, so both are launched before either is awaited.
-    servers = engines.start_peers({side: VllmServe(each) for side, each in launches.items()})
+    servers = engines.start_peers({side: VllmServe(its_launch) for side, its_launch in launches.items()})
     pair = Pair(servers[0], servers[1], connector)
     lease.on_release.callback(pair._close)
     for server in servers:
@@ -117,7 +117,10 @@ class Pair(Endpoint):
 
     def transfers(self) -> int:
         """A count that grows whenever the consumer takes KV from the producer."""
-        return self._connector.transfers(self.consumer)
+        try:
+            return self._connector.transfers(self.consumer)
+        except LookupError as error:
+            raise Blocked(f"this build has no counter that would show a transfer of KV: {error}") from None
 
     def _forward(self, path: str, request: dict[str, Any], probe: bool = False) -> httpx.Response:
         producer, consumer = self._servers

@@ -165,10 +165,10 @@ def escapes_reservation(launch: Launch) -> str | None:
     return "VLLM_PLUGINS set" if "VLLM_PLUGINS" in launch.env else None
 
 
-def _devices(nodes: Sequence[Node], needs: Requirement, platform: str, each: int) -> tuple[Device, ...]:
+def _devices(nodes: Sequence[Node], needs: Requirement, platform: str, per_node: int) -> tuple[Device, ...]:
     """Which of a node's GPUs Ray grants shows only in the workers, so these stand for their kind."""
     return tuple(
         replace(device, uuid=f"{node.ip}/{number}")
         for node in nodes
-        for number, device in enumerate(node.devices(needs, platform)[:each])
+        for number, device in enumerate(node.devices(needs, platform)[:per_node])
     )
