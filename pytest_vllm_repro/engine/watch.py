@@ -9,7 +9,7 @@ from functools import partial
 from pytest_vllm_repro.engine import compiling
 from pytest_vllm_repro.engine.death import DeathWatch
 from pytest_vllm_repro.engine.stall import StallWatch
-from pytest_vllm_repro.engine.vllm_signs import threads_in_model
+from pytest_vllm_repro.engine.vllm_signs import TOKEN_COUNTERS, threads_in_model
 from pytest_vllm_repro.engine.watched import DeathSigns, Processes, Started, Workers
 from pytest_vllm_repro.logs.starting import StartWatch
 from pytest_vllm_repro.process.stacks import peek_stacks
@@ -204,8 +204,8 @@ class Watch:
         if self._stall is not None and not self._stall.counts_tokens:
             return self._interference(
                 f"a request took over {self._conditions.hang_seconds:g} s, and without token counters in "
-                "/metrics a hang looks like a long generation; remove --disable-log-stats or raise "
-                "--vllm-hang-timeout"
+                f"/metrics ({', '.join(TOKEN_COUNTERS)}) a hang looks like a long generation; remove any "
+                "--disable-log-stats, or raise --vllm-hang-timeout"
             )
         return Fault(FaultKind.HANG, summary, self.phase, log=self._running.log)
 

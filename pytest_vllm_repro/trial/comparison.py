@@ -97,6 +97,7 @@ class Comparison:
         self._reference = Contender(on_same_devices(engines, reference), launch, self._candidate)
         self._reference.engines.first_fault = _ReferenceFault()
         self._candidate.rival = self._reference
+        engines.references.append(self._reference.engines)
 
     @property
     def engine(self) -> Engine:

@@ -55,6 +55,8 @@ class TrialEngines:
         self.first_fault = FirstFault()
         self.servers: list[Server] = []
         self.clusters: list[Cluster] = []
+        self.references: list[TrialEngines] = []
+        """Engines of other builds, with whose replies these are compared."""
         self.notes = launcher.notes
         self.given_paths: dict[str, str] = {}
         self.test_began = 0.0

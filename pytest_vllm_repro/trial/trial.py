@@ -198,14 +198,14 @@ class Trial:
             self._is_build_damaged = True
         if self.opened:
             self.opened.note_cold_children()
-        if self.opened and self.opened.launcher.simulation:
-            self.simulator_report = self.opened.launcher.simulation.report.read()
-            self._judgement = on_simulated_cards(
-                self.judgement,
-                self.simulator_report,
-                needs_values=self.needs_values,
-                stacks="".join(server.watch.stacks for server in self.opened.servers),
-            )
+            # A comparison is no truer than the reference's values.
+            for engines in (*self.opened.references, self.opened):
+                if simulation := engines.launcher.simulation:
+                    self.simulator_report = simulation.report.read()
+                    stacks = "".join(server.watch.stacks for server in self.opened.servers)
+                    self._judgement = on_simulated_cards(
+                        self.judgement, self.simulator_report, needs_values=self.needs_values, stacks=stacks
+                    )
         return self.judgement
 
     @property

@@ -14,7 +14,9 @@ from pytest_vllm_repro.verdict.symptoms import Symptom
 if TYPE_CHECKING:
     from pytest_vllm_repro.verdict.bug import Bug
 
-_CONFIG_CHECKS = frozenset({"create_engine_config", "validate_parsed_serve_args", "from_cli_args"})
+# The functions in which vLLM checks its options.
+CONFIG_CHECKS = frozenset({"create_engine_config", "validate_parsed_serve_args", "from_cli_args"})
+SERVER_CHECK = "validate_api_server_args"
 _REFUSALS = frozenset({"ValidationError", "ValueError", "NotImplementedError"})
 
 
@@ -87,7 +89,7 @@ def is_refusal(fault: Fault) -> bool:
     cause = fault.cause
     if cause is None or fault.phase != "start":
         return False
-    if any(frame.function == "validate_api_server_args" for frame in cause.frames):
+    if any(frame.function == SERVER_CHECK for frame in cause.frames):
         return True
     refuses = cause.exception in _REFUSALS or "unexpected keyword argument" in cause.message
-    return refuses and any(frame.function in _CONFIG_CHECKS for frame in cause.frames)
+    return refuses and any(frame.function in CONFIG_CHECKS for frame in cause.frames)

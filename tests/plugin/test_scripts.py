@@ -146,3 +146,12 @@ def test_editing_its_script_outdates_a_case(tmp_path):
         (folder / "test_it.py").write_text("def test_it(vllm_script): vllm_script('bug.py')")
         digests.add(source_digest(folder / "test_it.py", "test_it", ["vllm_script"]))
     assert len(digests) == 2
+
+
+def test_a_build_whose_tokens_cannot_be_counted_is_named(run_cases, pytester, standin):
+    [file] = standin(f"{OLD}.renamed").glob("lib/*/site-packages/vllm/v1/engine/output_processor.py")
+    file.write_text(file.read_text().replace("abort_requests", "cancel_requests"))
+    pytester.makepyfile(script=f"{IMPORTS}LLM().generate('x')")
+    ran = run_cases("def test_it(vllm_script): vllm_script('script.py')", builds=[f"{OLD}.renamed"])
+    assert ran["test_it"]["verdict"] == "blocked"
+    assert "OutputProcessor.abort_requests" in ran["test_it"]["reason"]

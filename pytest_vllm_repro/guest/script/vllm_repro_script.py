@@ -21,10 +21,10 @@ from typing import Any
 ENDED = "vllm-repro: the script's own code has ended"
 _SCRIPT_VARIABLE = "REPRO_SCRIPT"
 # Every request and every token of `LLM` and `AsyncLLM` passes through it, in the script's own process.
-_OUTPUTS = "vllm.v1.engine.output_processor"
+OUTPUTS_MODULE = "vllm.v1.engine.output_processor"
 # Either of these makes an `OutputProcessor`, so by the end of its import that has been loaded.
 _FRONT_ENDS = ("vllm.v1.engine.llm_engine", "vllm.v1.engine.async_llm")
-_COUNTED = ("add_request", "process_outputs", "abort_requests")
+COUNTED_METHODS = ("add_request", "process_outputs", "abort_requests")
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -70,7 +70,7 @@ class _Imports:
     def find_spec(self, name: str, *_: object) -> Any:
         if name == "vllm":
             self._status.note(uses_vllm=True)
-        if name != _OUTPUTS or self._is_finding:
+        if name != OUTPUTS_MODULE or self._is_finding:
             return None
         self._is_finding = True
         try:
@@ -100,10 +100,12 @@ def _count_outputs(module: Any, status: _Status) -> None:
 
     processor = getattr(module, "OutputProcessor", None)
     # Without these the script could hang unseen, so their absence ends the trial.
-    if missing := [name for name in (*_COUNTED, "has_unfinished_requests") if not hasattr(processor, name)]:
-        status.note(cannot_count=f"{_OUTPUTS}.OutputProcessor.{missing[0]}")
+    if missing := [
+        name for name in (*COUNTED_METHODS, "has_unfinished_requests") if not hasattr(processor, name)
+    ]:
+        status.note(cannot_count=f"{OUTPUTS_MODULE}.OutputProcessor.{missing[0]}")
         return
-    for name in _COUNTED:
+    for name in COUNTED_METHODS:
         setattr(processor, name, counting(getattr(processor, name)))
 
 
@@ -150,16 +152,16 @@ def _main() -> None:
     sys.meta_path.insert(0, _Imports(status))
     if "vllm" in sys.modules:  # A warm start.
         status.note(uses_vllm=True)
-    if _OUTPUTS in sys.modules:
-        _count_outputs(sys.modules[_OUTPUTS], status)
+    if OUTPUTS_MODULE in sys.modules:
+        _count_outputs(sys.modules[OUTPUTS_MODULE], status)
     try:
         _run(path)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
             _report(error, status)
             sys.exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
-    if _OUTPUTS not in sys.modules and any(name in sys.modules for name in _FRONT_ENDS):
-        status.note(cannot_count=_OUTPUTS)
+    if OUTPUTS_MODULE not in sys.modules and any(name in sys.modules for name in _FRONT_ENDS):
+        status.note(cannot_count=OUTPUTS_MODULE)
     os.write(2, f"\n{ENDED}\n".encode())
     status.note(ended=True)
 
