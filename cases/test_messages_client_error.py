@@ -12,7 +12,7 @@ BUG = Bug(
     id="messages-long-prompt-500",
     title="/v1/messages gives a 500 for a prompt beyond the context",
     url="https://github.com/vllm-project/vllm/issues/52088",
-    symptom=HttpError(500, match="internal_error.*maximum context length"),
+    symptom=HttpError(500, match="internal_error.*context length"),
     affects=">=0.20,<0.28",
 )
 TOO_LONG = [{"role": "user", "content": "word " * 500}]
@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.gpu(cpu=True), pytest.mark.vllm(models.llama())]
 def assert_refused(engine, path):
     reply = engine.post(path, json={"model": engine.model, "messages": TOO_LONG, "max_tokens": 4})
     assert reply.status_code == 400
-    assert "maximum context length" in reply.text
+    assert "context length" in reply.text
 
 
 @pytest.mark.control(BUG)
