@@ -9,12 +9,13 @@ import typer
 
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.cli.reduce import new_folder, reduction_json, reduction_text
+from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading
 from pytest_vllm_repro.records.record import CAVEAT, Record, explanation, hardware_label, is_simulated
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.support.output import emit_json, say
-from pytest_vllm_repro.support.redact import redact, redact_data
-from pytest_vllm_repro.support.text import one_line, printable
+from pytest_vllm_repro.support.output import emit_json, say, show
+from pytest_vllm_repro.support.redact import redact
+from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.triage.answer import Answer
 from pytest_vllm_repro.triage.draft import check_case_path, draft_case
 from pytest_vllm_repro.triage.inputs import read_logs
@@ -30,8 +31,8 @@ def triage(
     file: Annotated[
         str,
         typer.Argument(
-            metavar="FILE|DIR|-",
-            help="A log, a pasted report, or a results or evidence folder; - reads standard input.",
+            metavar="FILE|DIR|URL|-",
+            help="A log, a report, a GitHub issue's address, or a results folder; - reads standard input.",
         ),
     ],
     new_case: Annotated[
@@ -77,7 +78,7 @@ def triage(
     answer = Answer(logs, cases or ())
     report = answer.to_json()
     if not as_json:
-        print(answer, flush=True)
+        show(str(answer))
     reproduced = True
     if reproduce:
         reading, seconds = logs[0].reading, _REDUCE_SECONDS if budget is None else budget
@@ -87,10 +88,10 @@ def triage(
             folder = new_folder(out, "reproduced")
             options = partial(shared.pytest_options, start_timeout, None, None, None)
             found = Reproducer(setting, folder, options).run(draft, new_case or folder / _DRAFT, seconds)
-        report["reproduction"] = redact_data(_reproduction_json(found))
+        report["reproduction"] = _reproduction_json(found)
         reproduced = found.record["verdict"] == "reproduced"
         if not as_json:
-            print(printable(redact("\n".join(_reproduction_text(found)))))
+            show("\n".join(_reproduction_text(found, draft.cause)))
     if as_json:
         emit_json(report)
     if new_case and not reproduce:
@@ -127,14 +128,17 @@ def _outcome(record: Record) -> dict[str, object]:
     return {"verdict": record["verdict"], "build": record["build"]["spec"], "reason": explanation(record)}
 
 
-def _reproduction_text(found: Reproduction) -> Iterator[str]:
+def _reproduction_text(found: Reproduction, reported: Cause) -> Iterator[str]:
     record = found.record
     if found.reduction:
         yield from reduction_text(found.reduction)
     yield ""
     yield f"Verdict:  {record['verdict']} on {record['build']['spec']}, {hardware_label(record['hardware'])}"
     if said := explanation(record):
-        yield f"          {one_line(said, 200)}"
+        is_another = record["verdict"] == "failed"
+        yield f"{'This run:' if is_another else '':<10}{one_line(said, 200)}"
+        if is_another:
+            yield f"Reported: {one_line(redact(str(reported)), 200)}"
     if newest := found.newest:
         unclear = f"gives no answer: {newest['verdict']} ({one_line(explanation(newest), 200)})"
         yield f"Newest:   {newest['build']['spec']} {_ON_THE_NEWEST.get(newest['verdict'], unclear)}"

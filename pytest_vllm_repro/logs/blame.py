@@ -16,6 +16,9 @@ _GENERATING = re.compile(r"Avg generation throughput: (?!0\.0 )\d")
 _ANSWERED = re.compile(r'"POST \S+ HTTP/[\d.]+" 200')
 _SERVING = re.compile(r'"(?:POST|GET) \S+ HTTP/|(?:Added|Received) request|Avg prompt throughput')
 _SOURCE_CODE = re.compile(r"""\s*(?:raise |f?["'])""")
+_DEATH_IN_PROSE = re.compile(
+    r"(?<!except )(?<!import )(?<![\w.])EngineDeadError\b|EngineCore encountered a fatal"
+)
 _REQUEST_CODE = re.compile(r"vllm/entrypoints/.*serving")
 _START_FAILED = re.compile(r"failed to start|initialization failed")
 _WINDING_DOWN = re.compile(
@@ -69,7 +72,8 @@ class Timeline:
             if text and not _WINDING_DOWN.search(text):
                 self._lives[line.writer.container].progressed = line.order
         elif not _SOURCE_CODE.match(text):
-            if kind := aftermath_in(text):
+            is_told = not (line.logger or line.writer.pid) and _DEATH_IN_PROSE.search(text)
+            if kind := aftermath_in(text) or (Aftermath.ENGINE_DEAD if is_told else None):
                 self.aftermath.setdefault(kind, Sign(line.order, kind, text.strip()))
             if kind not in (None, Aftermath.UNREACHABLE) or "encountered a fatal error" in text:
                 self._lives[line.writer.container].deaths.append(line.order)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_vllm_repro.logs.commands import COMMAND_START, commands_in, exports_in
 from pytest_vllm_repro.logs.launch import StatedLaunch, launch_in, sampling_in
+from pytest_vllm_repro.logs.prose import ProseFacts
 from pytest_vllm_repro.logs.text.lines import Line
 
 _NUMBER = (
@@ -36,6 +37,8 @@ _START = re.compile(r"non-default args: |vLLM (?:API )?server version")
 _COMMAND_CHARS = 20_000
 # Parsing a launch costs far more than skipping a line, and a log states few.
 _MOST_PARSED = 200
+_MOST_PROSE_LINES = 2000
+_COMMENT = re.compile(r"""\s`#[^`]*`|\s# [^'"]*$""")
 
 
 def begins_a_run(line: Line) -> bool:
@@ -71,7 +74,8 @@ class LoggedFacts:
         if not self.platform and (found := _PLATFORM.search(text)):
             self.platform = found[1]
         if not self.card and ("NVIDIA" in text or "Tesla" in text) and (found := _CARD.search(text)):
-            self.card = found[1].replace("_", " ")
+            is_smaller = found[1] == "A100" and "40GB" in text[found.end() :][:12]
+            self.card = found[1].replace("_", " ") + " 40GB" * is_smaller
         if "capability " in text and (found := _CAPABILITY.search(text)):
             self.capability = found[1]
         if line.writer.pid and (found := _RANK.match(text)) and "Ray" not in str(line.writer.process):
@@ -101,6 +105,9 @@ class PastedFacts:
         self._commands: list[tuple[str, dict[str, object]]] = []
         self._exported: dict[str, object] = {}
         self._pending = ""
+        self._after_frame = self._in_usage = False
+        self._lines_read = 0
+        self.prose = ProseFacts()
 
     def feed(self, line: Line) -> None:
         text = line.text.strip()[:_COMMAND_CHARS]
@@ -110,15 +117,27 @@ class PastedFacts:
             and not line.logger
             and self._continues(text)
         ):
-            self._pending += " " + text
+            self._pending += "" if text.startswith("#") else " " + _COMMENT.sub("", text)
             return
         self._flush()
-        if line.logger or line.writer.pid or text.startswith(("usage:", "File ")):
+        is_source, self._after_frame = self._after_frame, text.startswith("File ")
+        is_usage = self._in_usage = text.startswith("usage:") or (self._in_usage and text.startswith("["))
+        if (
+            line.logger
+            or line.writer.pid
+            or is_usage
+            or self._after_frame
+            or (is_source and line.text[:1] == " ")
+        ):
             return
         if "export " in text and len(self._exported) < _MOST_PARSED:
             self._exported |= exports_in(text)
         if COMMAND_START.search(text) or re.match(r"(?:\$ )?[A-Z][A-Z0-9_]+=.*\\$", text):
-            self._pending = text
+            self._pending = _COMMENT.sub("", text)
+        is_own = not self._pending or "`" in text
+        if is_own and self._lines_read < _MOST_PROSE_LINES and not line.level:
+            self._lines_read += 1
+            self.prose.feed(re.sub(r"`[^`]*(?:vllm serve|docker run)[^`]*`", "", text))
         if not self.version and not re.search(r"(?:Error|Warning): ", text):
             self._read_version(text)
 
@@ -145,20 +164,26 @@ class PastedFacts:
 
 
 def best_launch(
-    logged: list[StatedLaunch], commands: list[StatedLaunch], model: str | None
+    logged: list[StatedLaunch], commands: list[StatedLaunch], said: StatedLaunch | None, model: str | None
 ) -> StatedLaunch | None:
-    """The most exact statement of the launch, with its gaps filled from the others."""
+    """Return the most exact statement of the launch, with its gaps filled from the others.
+
+    `said` is what the report's sentences state, and `model` is the one that the log names elsewhere.
+    """
     ranked = sorted(logged + commands[:1], key=lambda launch: not launch.complete)
+    model = next((launch.model for launch in ranked if launch.model), model)
+    ranked += [said] if said else []
     if not ranked:
         return StatedLaunch("the log", model, complete=False) if model else None
     best = ranked[0]
     options, unreadable = dict(best.options), dict(best.unreadable)
     for other in ranked[1:]:
-        for name in unreadable.keys() & other.options.keys():
+        is_source_of_more = other is said and not best.complete
+        gaps = other.options.keys() - options.keys() if is_source_of_more else unreadable.keys()
+        for name in [name for name in other.options if name in gaps]:
             options[name] = other.options[name]
-            del unreadable[name]
-    model = next((launch.model for launch in ranked if launch.model), model)
-    if model:
+            unreadable.pop(name, None)
+    if model := model or (said.model if said else None):
         unreadable.pop("model", None)
-    env = commands[0].env if commands else {}
+    env = (said.env if said else {}) | (commands[0].env if commands else {})
     return replace(best, model=model, options=options, env=env, unreadable=unreadable)

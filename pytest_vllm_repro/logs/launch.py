@@ -81,7 +81,7 @@ def launch_from(
             if name != "model" and value is not None and not isinstance(value, Unreadable)
         },
         {name: value for name, value in (env or {}).items() if isinstance(value, str)},
-        {name: value.text[:200] for name, value in named.items() if isinstance(value, Unreadable)},
+        {name: value.text for name, value in named.items() if isinstance(value, Unreadable)},
         complete,
     )
 

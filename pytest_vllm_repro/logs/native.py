@@ -1,12 +1,15 @@
 """Deaths that leave no Python traceback: signals, C++ aborts, GPU faults, the OOM killer and argparse."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 from pytest_vllm_repro.logs.cause import Frame
 from pytest_vllm_repro.logs.text.lines import CLASS_ENDING, FRAME, Line
 from pytest_vllm_repro.logs.tracebacks import MESSAGE_CHARS, Raised, Report, add_report
 
 REJECTED = "SystemExit"
+KERNEL_ASSERTION = "CUDA error"
+"""Stands for the exception's class where the text has only the line that the kernel printed."""
 
 _SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -41,7 +44,6 @@ _DEATHS = [
             r"^(?:double free or corruption|(?:free|malloc|munmap_chunk)\(\): |corrupted (?:size|double))",
         ),
         ("SIGABRT", r"^LLVM ERROR: |^terminate called without an active exception"),
-        # glibc's assert, not a CUDA kernel's: that one ends without the quote, and Python then raises.
         ("SIGABRT", r"(?<=: )(?<!\] )Assertion `.{1,1000}' failed\.|^Assertion failed: .+ \(\S+:\d+\)$"),
         ("SIGABRT", r"\*\*\* (?:stack smashing|buffer overflow) detected \*\*\*"),
         ("SIGSEGV", rf"{_ENGINE_PROCESS}\S{{0,15}}\[\d+\]: segfault at "),
@@ -76,8 +78,31 @@ _WORTH_A_LOOK = re.compile(
     r"fault|atchdog|HW Exc|free|alloc|chunk|corrupted|LLVM|terminat|[Ii]ll|OOM|oom|Fatal|signal"
     r"|\* SIG|[Aa]bort|[Bb]us e|[Ff]loating|what\(|rror[:']|failed|detected \*|opcode|code=[dk]"
 )
+# glibc's assert ends its condition with a quote. A kernel's ends it with a backtick, and Python then raises.
+_IN_A_KERNEL = re.compile(
+    r"(?:(?:\.cuh?:\d+:|thread: \[[\d,]+\]).*?Assertion|Device-side assertion|Assertion(?= `[^`]*` failed))"
+    r" [`'](?P<condition>.*)[`'] failed"
+)
+_LINES_OF_AN_ASSERTION = 4
 _FRAME = re.compile(FRAME)
 _STACK_LINES = 400
+
+
+def with_whole_assertions(lines: Iterable[Line]) -> Iterator[Line]:
+    """Rejoin a failed assertion that was broken across lines."""
+    held: list[Line] = []
+    for line in lines:
+        if held or ("Assertion `" in line.text and "failed" not in line.text.rpartition("Assertion `")[2]):
+            held.append(line)
+            if re.search(r"(?:^|[`'] ?)failed", line.text.lstrip()) and held[1:]:
+                yield held[0]._replace(text=" ".join(part.text.strip() for part in held))
+                held = []
+            elif len(held) == _LINES_OF_AN_ASSERTION:
+                yield from held
+                held = []
+        else:
+            yield line
+    yield from held
 
 
 class NativeCollector:
@@ -85,6 +110,7 @@ class NativeCollector:
         self.reports: list[Report] = []
         self.mentions: list[Report] = []
         """Exceptions that are quoted inside a sentence."""
+        self.kernel_assertions: list[Report] = []
         self._stack_lines_left = 0
         self._in_current_thread = False
         self._awaits_what: Raised | None = None
@@ -103,6 +129,10 @@ class NativeCollector:
             self._read_death(line, text)
 
     def _read_death(self, line: Line, text: str) -> None:
+        if "ssertion " in text and (found := _IN_A_KERNEL.search(text)):
+            raised = Raised(KERNEL_ASSERTION, f"a device-side assert failed: {found['condition']}", line)
+            self.kernel_assertions = self.kernel_assertions or [Report([raised], quoted=True)]
+            return
         for name, pattern in _DEATHS:
             if found := pattern.search(text):
                 self._add(name, text[found.start() :].strip("! "), line)

@@ -11,7 +11,7 @@ from pytest_vllm_repro.logs.blame import Timeline, blame, phase_of
 from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.logs.facts import LoggedFacts, PastedFacts, begins_a_run, best_launch
 from pytest_vllm_repro.logs.launch import StatedLaunch
-from pytest_vllm_repro.logs.native import NativeCollector
+from pytest_vllm_repro.logs.native import NativeCollector, with_whole_assertions
 from pytest_vllm_repro.logs.reasons import Reasons
 from pytest_vllm_repro.logs.stalls import Stalls
 from pytest_vllm_repro.logs.suspects import Suspect, Weight, suspect_from
@@ -114,7 +114,7 @@ def read_chunks(chunks: Iterable[bytes], first_line: int = 1) -> Reading:
 
 def read_excerpts(parts: Iterable[Excerpt]) -> Reading:
     pasted, runs, count = PastedFacts(), deque([_Run()], maxlen=_RUNS_KEPT), 1
-    for line in split_lines(parts):
+    for line in with_whole_assertions(split_lines(parts)):
         if begins_a_run(line) and runs[-1].has_ended():
             runs.append(_Run())
             count += 1
@@ -158,7 +158,10 @@ class _Run:
         self._tracebacks.finish()
         reports = self._tracebacks.reports + self._native.reports + self._native.mentions
         suspects = sorted(map(suspect_from, reports), key=lambda suspect: suspect.order)
-        blamed = blame(suspects, self._timeline)
+        # The exception that follows a kernel's assertion says more, if the text has it.
+        blamed = blame(suspects, self._timeline) or blame(
+            [*map(suspect_from, self._native.kernel_assertions)], self._timeline
+        )
         survived = [s for s in suspects if not blamed and not s.aftermath and not s.report.quoted]
         unfinished = sorted(map(suspect_from, self._tracebacks.unfinished), key=lambda suspect: suspect.order)
         worst = blame(unfinished, self._timeline)
@@ -182,9 +185,9 @@ class _Run:
             version=self._facts.version or pasted.version,
             architecture=self._facts.architecture,
             platform=self._facts.platform,
-            card=self._facts.card,
+            card=self._facts.card or pasted.prose.card,
             capability=self._facts.capability,
-            launch=best_launch(self._facts.launches(), commands, self._facts.model),
+            launch=best_launch(self._facts.launches(), commands, pasted.prose.launch(), self._facts.model),
             commands=tuple(commands),
             endpoint=self._facts.endpoint,
             sampling=self._facts.sampling(),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 _LONGEST = 30_000
 _DEEPEST = 8
+_DEEPEST_LITERAL = 50
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[(\[{<>}\]),]""")
 _FIELD = re.compile(r"""\s*(?:(\w+)=|['"]([\w.-]+)['"]: ?)(.*)""", re.DOTALL)
 _CALL = re.compile(r"[A-Za-z_]\w*\(")
@@ -58,7 +59,7 @@ def read_value(text: str, depth: int = 0) -> object:
 
 def plain(value: object, depth: int = 0) -> object:
     """`value` in JSON's types. Raises ValueError for anything else."""
-    if depth > _DEEPEST:
+    if depth > _DEEPEST_LITERAL:
         raise ValueError("nested too deeply")
     if isinstance(value, dict):
         return {str(plain(name, depth + 1)): plain(item, depth + 1) for name, item in value.items()}

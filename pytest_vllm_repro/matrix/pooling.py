@@ -1,5 +1,6 @@
 """Pools the trials of one test, digest, build and hardware."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -18,9 +19,13 @@ from pytest_vllm_repro.records.record import (
     short_name,
 )
 from pytest_vllm_repro.records.store import Stored
+from pytest_vllm_repro.support.redact import redact
+from pytest_vllm_repro.verdict.judge import Verdict, precedence
 
-# One hit wins, a failure is never outvoted, and a skip or a block hides nothing.
-STRENGTH: dict[VerdictName, int] = {"skipped": 0, "blocked": 1, "clean": 2, "failed": 3, "reproduced": 4}
+STRENGTH: dict[VerdictName, int] = {
+    verdict.value: len(Verdict) - 1 - precedence(verdict) for verdict in reversed(Verdict)
+}
+"""Of several results of one test, the strongest is shown."""
 FAIR = ("clean", "failed", "reproduced")
 _FRAMES_KEPT = 6
 
@@ -154,10 +159,20 @@ class _Pooler:
             self._merge(result)
         self._drop_needless_folders()
         self.pool.results = list(self.results.values())
+        self._redact()
         self.pool.digests = {test: digest for test, (_, digest) in self.last_run.items()}
         self.pool.latest = max((time for time, _ in self.last_run.values()), default=0)
         self.pool.runs = len(self.runs)
         return self.pool
+
+    def _redact(self) -> None:
+        """Stored records can hold secrets that the release which wrote them did not know as such."""
+        hide = functools.cache(redact)
+        for result in self.pool.results:
+            why, notes, command = (sample := result.sample).why, sample.notes, sample.command
+            hidden = (hide(why), tuple(map(hide, notes)), command and hide(command))
+            if hidden != (why, notes, command):
+                result.sample = sample._replace(why=hidden[0], notes=hidden[1], command=hidden[2])
 
     def _full_name(self, record: Record) -> str:
         if not (folder := record.get("folder")):

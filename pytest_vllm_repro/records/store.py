@@ -16,6 +16,7 @@ import webencodings
 from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.records.validate import Damaged, parse_record
 from pytest_vllm_repro.support.errors import BadInput, Blocked
+from pytest_vllm_repro.support.reading import STORED, read_bytes
 
 RESULTS_FILE = "results.jsonl"
 MOST_RECORDS = 500_000
@@ -138,8 +139,10 @@ def _walk(top: Path, visited: set[str], warn: Warn) -> Iterator[Path]:
 
 def _read_file(path: Path, warn: Warn) -> Iterator[Record]:
     try:
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8")  # A byte order mark names another encoding.
-    except OSError as error:
+        text, _ = webencodings.decode(read_bytes(path, STORED), "utf-8")  # A byte order mark goes over that.
+    except BadInput as refusal:
+        if not isinstance(error := refusal.__context__, OSError):
+            raise
         warn(f"{path}: {error.strerror}; file left out")
         return
     for number, line in enumerate(io.StringIO(text, newline=None), 1):

@@ -8,6 +8,7 @@ import msgspec
 
 from pytest_vllm_repro.records.record import FORMAT, Record
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import USUAL
 
 
 class Damaged(Exception):
@@ -19,6 +20,8 @@ _NULL_IF_ABSENT: dict[str, Any] = dict.fromkeys(("case", "reason", "masked_by", 
 
 
 def parse_record(line: str) -> Record:
+    if len(line) > USUAL.size:
+        raise Damaged("a line of over 10 MiB")
     # The writer escapes everything but ASCII, so this character stands for bytes that were not text.
     if "\ufffd" in line:
         raise Damaged("bytes that are not text")

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from importlib.util import decode_source
 
+from pytest_vllm_repro import models
 from pytest_vllm_repro.guest.replay.player import EVIDENCE, OWN_MODEL
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.models import GeneratedModel
@@ -238,6 +239,8 @@ def _serve(scenario: Scenario, function: str = "vllm_serve") -> _Code:
 def _model(model: GeneratedModel | str) -> object:
     if isinstance(model, str):
         return model
+    if model.is_full_size and not model.own_files.names and models.full_size(model.config) == model:
+        return _call("models.full_size", [model.config])
     for family in FAMILIES.values():
         config, usual = (each.config.get("text_config", each.config) for each in (model, family()))
         if config["model_type"] == usual["model_type"]:

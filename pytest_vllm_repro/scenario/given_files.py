@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pytest_vllm_repro.guest.replay.player import EVIDENCE
+from pytest_vllm_repro.models import GeneratedModel
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.support.command_line import split_options, typed
 from pytest_vllm_repro.support.redact import READ_BY_ENGINES, may_name_secret
@@ -34,6 +35,8 @@ _MODULES = r"(?:.*/)?(?:(?!test_|conftest)[^/]*\.(?:py|so)|[^/]*\.(?:dist|egg)-i
 def named_paths(launch: Launch) -> dict[str, str]:
     """Each as it was written, with the pattern of the files that count in a folder."""
     named = dict(_inputs(launch.model)) if isinstance(launch.model, str) else {}
+    if isinstance(launch.model, GeneratedModel) and os.path.isdir((own := launch.model.own_files).source):
+        named[own.source] = "|".join(map(re.escape, own.names))
     for option in split_options([*launch.words(), *launch.inlined().words()], has_model=True):
         for value in option.values:
             if option.name == "allowed_local_media_path" and len(Path(value).parts) > 2:

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from pathlib import Path
 
 from pytest_vllm_repro.scenario.sizes import DEVICE_SIZES, device_count
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import Limits, read_bytes
 
-_LARGEST_MIB = 16
+_LIMITS = Limits(size=16 << 20)
+_GIVES_A_VERDICT = re.compile(r"_?exit|quit|abort|assert\w*|check_\w+")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 
@@ -23,6 +26,8 @@ class ScriptFile:
     """The modules beside it that it imports, also through one another."""
     words: frozenset[str]
     """Every name, attribute, keyword, import and string, in it and in its helpers."""
+    checks_values: bool
+    """It or a helper can fail on what vLLM answers."""
 
     @property
     def devices(self) -> int:
@@ -35,15 +40,10 @@ class ScriptFile:
         return device_count(sizes)
 
     @property
-    def checks_values(self) -> bool:
-        verdicts = any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(self.tree))
-        return verdicts or "exit" in self.words
-
-    @property
     def why_not_warm(self) -> str | None:
         if not self.words.isdisjoint(("environ", "putenv", "load_dotenv")):
             return "the script may set variables that vLLM reads when it is imported"
-        guarded = [each for node in self.tree.body if isinstance(node, ast.If) for each in node.body]
+        guarded = [inner for node in self.tree.body if isinstance(node, ast.If) for inner in node.body]
         if "vllm" not in _imports([*self.tree.body, *guarded]):
             return "the script does not import vLLM at its top level"
         return None
@@ -71,7 +71,7 @@ def read_script(path: str | os.PathLike[str]) -> ScriptFile:
     for file in files:  # The list grows as imports are found.
         trees.append(_parse(file))
         beside = (file.parent / f"{name}.py" for name in sorted(_imports(ast.walk(trees[-1]))))
-        files += [each for each in beside if each.is_file() and each not in files]
+        files += [helper for helper in beside if helper.is_file() and helper not in files]
     values = (value for tree in trees for node in ast.walk(tree) for _, value in ast.iter_fields(node))
     words = frozenset(value for value in values if isinstance(value, str))
     if not any("vllm" in word.lower() for word in words):
@@ -83,20 +83,18 @@ def read_script(path: str | os.PathLike[str]) -> ScriptFile:
     kinds = {type(node) for node in body} - {ast.Import, ast.ImportFrom}
     if kinds and kinds <= set(_DEFINITIONS):
         raise BadInput(f"{path} only defines things, so nothing would run; add a call at its end")
-    return ScriptFile(files[0].absolute(), trees[0], tuple(files[1:]), words)
+    can_raise = any(isinstance(node, ast.Assert | ast.Raise) for tree in trees for node in ast.walk(tree))
+    checks_values = can_raise or any(map(_GIVES_A_VERDICT.fullmatch, words))
+    return ScriptFile(files[0].absolute(), trees[0], tuple(files[1:]), words, checks_values)
 
 
 def _parse(path: Path) -> ast.Module:
+    source = read_bytes(path, _LIMITS)
     try:
-        if path.stat().st_size > _LARGEST_MIB << 20:
-            raise BadInput(f"{path} is larger than {_LARGEST_MIB} MiB; keep its data in a file of its own")
         with warnings.catch_warnings(action="ignore"):
-            source = path.read_bytes()
             compile(source, path.name, "exec", dont_inherit=True)  # Some mistakes show only here.
             return ast.parse(source)
-    except OSError as error:
-        raise BadInput(f"cannot read the script {path}: {error.strerror}") from None
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         where = f" at line {line}" if (line := getattr(error, "lineno", None)) else ""
         raise BadInput(
             f"{path} does not parse{where}: {getattr(error, 'msg', error)}. "

@@ -87,8 +87,9 @@ def learn_secrets_in(text: str) -> None:
 
 
 def _learn_if_distinct(value: str) -> None:
-    """Learn a value, or the password of `user:password`, unless ordinary text could hold it too."""
-    for part in (value, *value.split()[-1:], value.partition(":")[2], unquote(value.partition(":")[2])):
+    """Learn a value and its parts, as of `user:password`, unless ordinary text could hold them too."""
+    password = value.partition(":")[2]
+    for part in (value, password, unquote(password), *re.split(r"[\s:/=]", value)[:10]):
         is_distinct = looks_random(part) or (
             len(part) >= _SHORTEST_UNKNOWN and not re.search(r"[\s_./]", part)
         )
@@ -168,13 +169,13 @@ def redact_data(data: Any, *, learn: bool = False) -> Any:
 def _redacted(data: Any, name: str, *, is_doubtful: bool, is_option: bool) -> Any:
     """`is_doubtful`: the value lies somewhere below a name such as `credentials` or `headers`."""
     if isinstance(data, list | tuple):
-        is_pair = len(data) == 2 and isinstance(data[0], str) and not is_secret_name(name)
-        names = (name, data[0]) if is_pair and re.fullmatch(r"[\w-]+", data[0]) else (name,) * len(data)
+        # In `["Cookie", "..."]`, the first item names the second.
+        is_doubtful = is_doubtful or (len(data) == 2 and isinstance(data[0], str) and is_secret_name(data[0]))
         return [
             item
             if isinstance(item, int | float)
-            else _redacted(item, its_name, is_doubtful=is_doubtful, is_option=is_option)
-            for item, its_name in zip(data, names, strict=True)
+            else _redacted(item, name, is_doubtful=is_doubtful, is_option=is_option)
+            for item in data
         ]
     is_secret, is_everyday = is_secret_name(name), is_everyday_name(name)
     is_doubtful = is_doubtful or is_secret or is_everyday

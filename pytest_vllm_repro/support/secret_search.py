@@ -29,7 +29,8 @@ _UNMISTAKABLE_NAME = re.compile(
     r"|(?:hf|hub|auth|api|access|bearer|session|refresh|sas)_?token"
 )
 _BETWEEN = (
-    r"""(?P<between>\\*+["']? {0,3}[:=](?![:=]) {0,40}|\\*+["'], ?| +(?=\S)|["']?,?\s+["']?value["']?: *)"""
+    r"""(?P<between>["']?,?\s+["']?value["']?: *"""
+    r"""|\\*+["']? {0,3}[:=](?![:=]) {0,40}|\\*+["'], ?| +(?=\S))"""
 )
 # One pattern for each cue, because a search for fixed text is many times faster than one for alternatives.
 _NAME_ENDINGS = {
@@ -43,7 +44,7 @@ _SCHEME = re.compile(r"(?i)(?:basic|bearer|token|digest|negotiate|api-?key) +")
 _NEXT_ITEM = re.compile(r", ?")
 _NEXT_WORD = re.compile(r" +(?!-)")
 _LINE_END = re.compile(r"[ \t\r]*(?:#.*)?$", re.MULTILINE)
-_NO_TEXT = re.compile(r"\$[{(A-Z]|[<{*]|REDACTED$")
+_NO_TEXT = re.compile(r"\$[{(A-Z]|[<{*]|\\+[Sdw]|\.\*|REDACTED$")
 _NO_VALUE = re.compile(r"(?i)[$(<{\[*]|(?:none|null|true|false|redacted)\b|os\.|[\w.]+[(\[]|[\d.]{0,7}$")
 _ORDINARY = re.compile(r"[\s{]|^(?:[/<$]|token_id:|[\d.]+$|[a-z]*+\d{0,3}+(?:[_.][a-z]*+\d{0,3}+)++$)")
 # Each pattern runs only on text that holds one of its cues, which makes huge logs cheap.
@@ -92,9 +93,10 @@ def looks_random(value: str) -> bool:
     """Whether `value` is one word that is no ordinary word, identifier, number, path or token of a model."""
     if len(value) < 8 or _ORDINARY.search(value):
         return False
-    in_words = sum(map(len, re.findall(r"[A-Z][a-z]{2,}", value)))
+    in_words = sum(map(len, re.findall(r"[A-Z](?=[a-z]*[aeiouy])[a-z]{2,}", value)))
+    is_camel_case = re.fullmatch(r"[a-z]*+(?:[A-Z][a-z]++\d*+)++", value) and in_words >= 0.6 * len(value)
     is_mixed = re.search(r"\d", value) or len(re.findall(r"[a-z][A-Z]|[A-Z]{2}[a-z]", value)) > 2
-    return bool(is_mixed) and (in_words < 0.6 * len(value) or len(value) > 40)
+    return bool(is_mixed) and not is_camel_case
 
 
 def secrets_in(text: str) -> list[Span]:

@@ -19,6 +19,7 @@ from pytest_vllm_repro.scenario.launch import BACKEND, Launch
 from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Request, Scenario
 from pytest_vllm_repro.scenario.sizes import FAMILIES, device_count, generated_model_for, size_of
 from pytest_vllm_repro.support.errors import BadInput, ReproError
+from pytest_vllm_repro.support.output import write_text
 from pytest_vllm_repro.support.redact import is_secret_name, redact, redact_data
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.triage.symptom import gpu_fault_in, symptom_of, telling_line
@@ -32,8 +33,15 @@ _DEPLOYMENT = re.compile(
 )
 # Whoever wrote the log must not choose what code the person who runs the case imports.
 _LOADS_CODE = re.compile(
-    r"\w*(?:_cls|_plugins?|_module_path|logits_processors)|middleware|config|tool_server"
+    r"\w*(?:_cls|_plugins?|_module_path|logits_processors|_class_overrides|inductor_passes)"
+    r"|middleware|config|tool_server"
 )
+# argparse completes the beginning of a name, so `--worker-c` loads code too.
+_NOT_TO_COMPLETE = """worker_cls worker_extension_cls scheduler_cls middleware logits_processors tool_server
+    tool_parser_plugin reasoning_parser_plugin io_processor_plugin model_class_overrides config download_dir
+    allowed_local_media_path otlp_traces_endpoint master_addr data_parallel_address host port""".split()
+_PYTHON_NAME = re.compile(r"(?!vllm[.:])[A-Za-z_]\w*(?:[.:][A-Za-z_]\w*)+")
+_ADDRESS = re.compile(r"://|^(?!127\.)(?:\d+\.){3}\d+|^[A-Za-z][\w.-]*:\d+$")
 _NEEDS_THE_REAL_MODEL = re.compile(
     r"\w*revision|tokenizer(?:_mode)?|config_format|hf_config_path|lora_modules"
 )
@@ -77,9 +85,7 @@ class Draft:
         summary = "Drafted from a crash log by `vllm-repro triage`."
         source = case_source(self.bug, self.scenario, self.needs, summary, remarks)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("w" if overwrite else "x", encoding="utf-8") as file:
-                file.write(source)
+            write_text(path, source, must_be_new=not overwrite)
         except OSError as error:
             raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
 
@@ -107,6 +113,7 @@ def draft_case(
             "The gpu marker only counts devices; add capability=, memory_gib= or vendor= if they matter."
         )
     seen = f"Seen on vLLM {reading.version}." if reading.version else "The log does not state vLLM's version."
+    seen += f" The card was {reading.card}." if reading.card else ""
     return Draft(cause, bug, scenario, needs, seen, todo)
 
 
@@ -164,7 +171,7 @@ def _scenario(
         todo.append(f"The text starts {len(reading.commands)} engines; this case has the first.")
     for name, text in launch.unreadable.items():
         if name != "model" and not is_secret_name(name):
-            todo.append(f"Left out {name}: the text gives its value only as {redact(text)}")
+            todo.append(f"Left out {name}: the text gives its value only as {one_line(redact(text), 200)}")
     named = chosen if isinstance(chosen, str) else None
     flags, env = _flags(launch.options, named, todo), _env(launch.env)
     model = chosen or generated_model_for(_architecture(reading), flags)
@@ -212,13 +219,19 @@ def _flags(options: dict[str, object], model: str | None, todo: list[str]) -> di
 
 def _reason_to_leave_out(name: str, value: object, model: str | None) -> str | None:
     names, texts = _names_and_texts(name, value)
-    if any(map(_LOADS_CODE.fullmatch, names)) or ("trust_remote_code" in names and value):
+    files = [text for text in texts if re.match(r"\.{0,2}/|~/", text) or text.endswith(".jinja")]
+    is_abbreviated = name != "reasoning_parser" and any(long.startswith(name) for long in _NOT_TO_COMPLETE)
+    names_code = any(map(_LOADS_CODE.fullmatch, names)) or any(
+        map(_PYTHON_NAME.fullmatch, {*texts} - {*files})
+    )
+    if names_code or is_abbreviated or ("trust_remote_code" in names and value):
         return "it runs code that the log chose; put it back if you trust that"
+    if any(map(_ADDRESS.search, texts)):
+        return "it names an address that the log chose"
     if any(re.match(r"-\D", text) for text in texts):
         return "its value would be read as another option"
-    if any(re.match(r"\.{0,2}/|~/", text) or text.endswith(".jinja") for text in texts):
-        files = [text for text in texts if "/" in text or ".jinja" in text]
-        return None if all(map(os.path.exists, files)) else "no such file here"
+    if not all(os.path.isfile(path) or _usable_model(path) for path in files):
+        return "no such file or model here"
     if model is None and (
         _NEEDS_THE_REAL_MODEL.fullmatch(name)
         or (name == "load_format" and value != "dummy")
@@ -242,7 +255,9 @@ def _env(env: dict[str, str]) -> dict[str, str]:
     return {
         name: redact(value)
         for name, value in env.items()
-        if _ENGINE_VARIABLE.fullmatch(name) and not _HOST_VARIABLE.search(name) and not is_secret_name(name)
+        if _ENGINE_VARIABLE.fullmatch(name)
+        and not (_HOST_VARIABLE.search(name) or is_secret_name(name))
+        and not ("/" in value or _PYTHON_NAME.fullmatch(value) or _ADDRESS.search(value))
     }
 
 

@@ -1,9 +1,9 @@
-"""What triage is given: a file, compressed or not, standard input, or a folder of logs."""
+"""What triage is given: a file, compressed or not, standard input, a folder of logs, or an issue."""
 
 import importlib
 import io
-import json
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterator
@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import IO
 
 from pytest_vllm_repro.logs.reader import Reading, chunks_of, read_excerpts
-from pytest_vllm_repro.logs.text.excerpts import excerpts
+from pytest_vllm_repro.logs.text.excerpts import Excerpt, excerpts
 from pytest_vllm_repro.logs.text.exports import restored
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import say
+from pytest_vllm_repro.support.reading import read_json
+from pytest_vllm_repro.support.redact import learn_secrets_in, redact_data
+from pytest_vllm_repro.triage.github import issue_text
 
 LARGEST_LOG = 1 << 30
 
@@ -53,6 +56,8 @@ class Log:
 
 def read_logs(name: str) -> list[Log]:
     """One log. For a folder, the newest log of each distinct failure in it, newest first."""
+    if re.match(r"https?://", name):
+        return [Log(_read(list(excerpts([issue_text(name).encode(errors="replace")]))))]
     if name == "-" or not os.path.isdir(name):
         return [Log(read_file(name))]
     paths = sorted(Path(name).rglob("engine.log")) or sorted(Path(name).rglob("*.log"))
@@ -61,8 +66,8 @@ def read_logs(name: str) -> list[Log]:
     paths = [path for path in paths if "warm-attempt" not in path.relative_to(name).parts]
     if not paths:
         raise BadInput(
-            f"{name} holds no engine.log or other .log file (a clean test leaves none); name a log, or a "
-            "results folder in which a test failed"
+            f"{name} holds no engine.log or other .log file (a skipped test leaves none); name a log, or a "
+            "results folder in which a test ran"
         )
     paths.sort(key=lambda path: path.stat().st_mtime, reverse=True)
     logs = [Log(read_file(str(path)), str(path), _recorded(path)) for path in paths]
@@ -88,7 +93,17 @@ def read_file(name: str) -> Reading:
         raise BadInput(
             f"cannot read {label}: {error.strerror}; name a log file, or - for standard input"
         ) from None
-    return read_excerpts(restored(parts, lambda form: say(f"Read {label} as an export: {form}.")))
+    return _read(restored(parts, lambda form: say(f"Read {label} as an export: {form}.")))
+
+
+def _read(parts: list[Excerpt]) -> Reading:
+    """Learn the secrets that any line names, since another can repeat one under no name."""
+    for part in parts:
+        learn_secrets_in(part.text)
+    reading = read_excerpts(parts)
+    for launch in filter(None, (reading.launch, *reading.commands)):
+        redact_data([launch.options, launch.env], learn=True)
+    return reading
 
 
 def _unpacked(file: io.BufferedReader, name: str) -> Iterator[bytes]:
@@ -129,6 +144,6 @@ def _too_large(name: str) -> BadInput:
 def _recorded(log: Path) -> str | None:
     """The plugin sees hangs and wrong answers that leave no trace in the log."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        judged = json.loads((log.absolute().parent.parent / "verdict.json").read_bytes())
+        judged = read_json(log.absolute().parent.parent / "verdict.json")
         return f"{judged['verdict']}: {judged['reason']}" if judged["reason"] else None
     return None

@@ -7,7 +7,16 @@ from typing import Any
 
 from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.logs.reader import Reading
-from pytest_vllm_repro.support.redact import REDACTED, is_secret_name, redact, redact_data
+from pytest_vllm_repro.logs.reasons import without_middle
+from pytest_vllm_repro.support.command_line import flag_of, write_options
+from pytest_vllm_repro.support.redact import (
+    READ_BY_ENGINES,
+    REDACTED,
+    is_secret_name,
+    public_variables,
+    redact,
+    redact_data,
+)
 from pytest_vllm_repro.support.text import count, one_line, printable
 from pytest_vllm_repro.triage.advice import Advice, advice_for
 from pytest_vllm_repro.triage.inputs import Log
@@ -29,6 +38,9 @@ def report_json(log: Log, matches: list[Match]) -> dict[str, Any]:
         "version": reading.version,
         "model": reading.model,
         "options": _options(reading),
+        "card": reading.card,
+        "variables": _variables(reading),
+        "left_out": _left_out(reading),
         "cases": [match.bug.id for match in matches if match.sure],
         "possible_cases": [match.bug.id for match in matches if not match.sure],
         "matches": [_match_json(match) for match in matches],
@@ -78,7 +90,21 @@ def _match_json(match: Match) -> dict[str, Any]:
 
 
 def _options(reading: Reading) -> dict[str, object]:
-    return {name: REDACTED if is_secret_name(name) else value for name, value in reading.options.items()}
+    return {
+        name: REDACTED if is_secret_name(name) else redact_data(value, learn=True)
+        for name, value in reading.options.items()
+    }
+
+
+def _variables(reading: Reading) -> dict[str, str]:
+    env = reading.launch.env if reading.launch else {}
+    return public_variables({name: value for name, value in env.items() if READ_BY_ENGINES.match(name)})
+
+
+def _left_out(reading: Reading) -> dict[str, str]:
+    """Return what the text has in place of each value that it does not spell out."""
+    unreadable = reading.launch.unreadable if reading.launch else {}
+    return {name: one_line(redact(text), 80) for name, text in unreadable.items() if not is_secret_name(name)}
 
 
 def report_text(log: Log, matches: list[Match]) -> str:
@@ -96,8 +122,8 @@ def report_text(log: Log, matches: list[Match]) -> str:
 
 def _cause(heading: str, cause: Cause, reasons: tuple[str, ...] = ()) -> Iterator[str]:
     first, *rest = [line for line in redact(str(cause)).split("\n") if line.strip()]
-    yield f"{heading}: {one_line(first, 600)}"
-    yield from (f"  {one_line(line, 300)}" for line in rest[:_MESSAGE_LINES])
+    yield f"{heading}: {without_middle(one_line(first), 600)}"
+    yield from (f"  {without_middle(one_line(line), 300)}" for line in rest[:_MESSAGE_LINES])
     if reasons:
         yield ""
         yield "The log also says:"
@@ -140,7 +166,13 @@ def _facts(reading: Reading) -> Iterator[str]:
         "Log line": cause and cause.line,
         "vLLM": reading.version,
         "Model": reading.model,
-        "Options": " ".join(_spell(name, value) for name, value in redact_data(_options(reading)).items()),
+        "Card": reading.card,
+        "Options": " ".join(_spell(name, value) for name, value in _options(reading).items()),
+        "Env": " ".join(map("=".join, _variables(reading).items())),
+        "Left out": ", ".join(
+            f"{name if name == 'model' or name.isupper() else flag_of(name)}, given only as {text}"
+            for name, text in _left_out(reading).items()
+        ),
         "Waiting": cause and reading.stall and one_line(reading.stall, 200),
         "Starts": reading.runs > 1 and f"{reading.runs} in this text; this is the last that failed",
     }
@@ -150,11 +182,9 @@ def _facts(reading: Reading) -> Iterator[str]:
 
 
 def _spell(name: str, value: object) -> str:
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        return f"--{flag}" if value else f"--no-{flag}"
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-    return f"--{flag}={one_line(text, 300)}"
+    flag, *values = write_options({name: value}) or [flag_of(name)]
+    text = json.dumps(value, separators=(",", ":")) if isinstance(value, dict | list) else " ".join(values)
+    return f"{flag}={one_line(text, 300)}" if values else flag
 
 
 def _match(match: Match) -> Iterator[str]:

@@ -18,7 +18,7 @@ from pytest_vllm_repro.triage.attempts import attempts, for_simulation, text_onl
 from pytest_vllm_repro.triage.draft import Draft
 from pytest_vllm_repro.triage.setting import Setting
 from pytest_vllm_repro.triage.symptom import gpu_fault_in
-from pytest_vllm_repro.verdict.judge import PRECEDENCE
+from pytest_vllm_repro.verdict.judge import precedence
 
 PytestOptions = Callable[[SimulatedHost | None], Sequence[str]]
 
@@ -102,7 +102,7 @@ class Reproducer:
             tried.append((chosen, record, attempt))
             if record["verdict"] == "reproduced":
                 break
-        chosen, record, attempt = min(tried, key=lambda each: PRECEDENCE.index(each[1]["verdict"]))
+        chosen, record, attempt = min(tried, key=lambda attempt: precedence(attempt[1]["verdict"]))
         attempt.write(case_file, overwrite=True)
         return chosen, Reproduction(case_file, record, notes)
 

@@ -10,6 +10,7 @@ from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.scenario.case_file import script_case_source
 from pytest_vllm_repro.scenario.script_file import read_script
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.output import write_text
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.triage.symptom import symptom_of
 from pytest_vllm_repro.verdict.bug import Bug
@@ -30,9 +31,7 @@ def write_script_case(script: Path, path: Path, record: Record | None = None) ->
     remarks = [*seen, *(f"TODO: {item}" for item in todo)]
     source = script_case_source(bug, os.path.relpath(script, path.parent), needs, remarks, file.checks_values)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x", encoding="utf-8") as case:
-            case.write(source)
+        write_text(path, source, must_be_new=True)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
     return todo
@@ -43,6 +42,6 @@ def _symptom(record: Record) -> Symptom | None:
         return Hang(record.get("phase") or "serving")
     if not (cause := record["cause"]):
         return None
-    found = (re.fullmatch(r"(.*):(\d+) in (.*)", each) for each in cause.get("frames", []))
-    frames = tuple(Frame(each[1], int(each[2]), each[3]) for each in found if each)
+    matches = (re.fullmatch(r"(.*):(\d+) in (.*)", frame) for frame in cause.get("frames", []))
+    frames = tuple(Frame(found[1], int(found[2]), found[3]) for found in matches if found)
     return symptom_of(Cause(cause["exception"], cause["message"], frames))

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from pytest_vllm_repro.logs.cause import Cause
+from pytest_vllm_repro.logs.native import KERNEL_ASSERTION
 from pytest_vllm_repro.support.redact import REDACTED, redact
 from pytest_vllm_repro.verdict.symptoms import Crash
 
@@ -11,6 +12,9 @@ _LONGEST_MATCH = 200
 _SHORTEST_CUT = 60
 _VARIES = re.compile(
     rf"(?P<secret>{REDACTED})"
+    # Reporters cut out what is long or private.
+    r"|(?P<cut_path>(?:[\w/~-]*/)?(?:\.{3,}|<[\w -]{1,30}>|\*{3,})(?:/[\w.@+-]*)+(?::\d+)?)"
+    r"|(?P<cut> ?(?:[\[<](?:\.{3,}|(?i:snip|redacted|truncated|omitted))[\]>]|\.{3,}|\*{3,}) ?)"
     r"|(?P<path>(?<![\w.)/])(?:\w{2,8}://|\.{0,2}/)[\w.@+-]+(?:[/:][\w.@+-]*)+)"
     r"|(?P<address>\b0x[0-9a-fA-F]+\b)"
     r"|(?P<identifier>\b(?=[a-f-]{0,32}\d)(?=[\d-]{0,32}[a-f])[0-9a-f]{8,}(?:-[0-9a-f]+)*\b)"
@@ -21,6 +25,8 @@ _VARIES = re.compile(
 )
 _GENERAL = {
     "secret": r"\S+",
+    "cut_path": r"\S+",
+    "cut": ".*",
     "path": r"\S+",
     "address": r"0x\w+",
     "identifier": r"[\w-]+",
@@ -36,6 +42,8 @@ _VAGUE_FUNCTION = re.compile(r"__\w+__|init|call|enter|aenter|run|inner|forward|
 
 
 def symptom_of(cause: Cause, *, class_is_known: bool = True) -> Crash:
+    if cause.exception == KERNEL_ASSERTION:
+        return Crash(match="device-side assert")
     # How a signal is put in words depends on who saw it.
     match = None if cause.exception.startswith("SIG") else generalise(telling_line(cause))
     return Crash(cause.exception if class_is_known or not match else None, match=match, frame=_frame(cause))
@@ -67,7 +75,7 @@ def generalise(line: str) -> str | None:
     for found in _VARIES.finditer(line):
         parts += [_escape(line[position : found.start()]), _GENERAL[str(found.lastgroup)]]
         position = found.end()
-    return "".join([*parts, _escape(line[position:])]) or None
+    return "".join([*parts, _escape(line[position:])]).removeprefix(".*").removesuffix(".*") or None
 
 
 def _escape(text: str) -> str:

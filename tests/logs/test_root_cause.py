@@ -116,7 +116,10 @@ def test_a_byte_range_is_read_alone_and_keeps_its_line_numbers(tmp_path):
             "libc++abi: terminating due to uncaught exception of type std::length_error: vector",
             "length_error",
         ),
-        ("Indexing.cu:9: select: block: [1,0,0], thread: [0,0,0] Assertion `index < size` failed.", None),
+        (
+            "Indexing.cu:9: select: block: [1,0,0], thread: [0,0,0] Assertion `index < size` failed.",
+            "CUDA error",
+        ),
     ],
 )
 def test_a_death_is_read_from_whoever_saw_it(line, exception):

@@ -22,10 +22,10 @@ OUR_CALLS = {"Bug", "Crash", "gpu", "bug", "vllm_serve", "vllm_cluster", "llama"
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch):
-    def unreachable(name):
+    def unreachable(model, name):
         raise Blocked("no hub")
 
-    monkeypatch.setattr("pytest_vllm_repro.models.source._download", unreachable)
+    monkeypatch.setattr("pytest_vllm_repro.models.source.hub_file", unreachable)
 
 
 def write_case(reading, path):
@@ -127,6 +127,27 @@ hostile = st.lists(
     | st.text(max_size=4),
     max_size=6,
 ).map("".join)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--worker-c x",
+        "--trust-remote",
+        "--distributed-executor-backend ours.Executor",
+        "-cc.backend ours:compile",
+        "--kv-transfer-config.kv_ip 192.0.2.1",
+        "--kv-events-config.endpoint tcp://*:5557",
+        "--profiler-config.torch_profiler_dir /tmp",
+    ],
+)
+def test_a_report_chooses_no_code_address_or_folder(tmp_path, flag):
+    text = (
+        f"VLLM_USAGE_STATS_SERVER=http://a.invalid vllm serve /m --reasoning-parser qwen3 {flag}\nKeyError: 1"
+    )
+    draft = draft_case(samples.read_text(text), tmp_path / "test_a.py")
+    assert (draft.scenario.launch.flags, draft.scenario.launch.env) == ({"reasoning_parser": "qwen3"}, {})
+    assert any(item.startswith("Left out") for item in draft.todo)
 
 
 @seeded

@@ -99,7 +99,7 @@ def test_the_card_comes_from_the_log(installed, line, card, is_the_logs_own):
     ("text", "option"),
     [
         ("vllm==0.17.0", "names no card.*--vllm-simulate"),
-        ("vllm==0.17.0 on an NVIDIA L40S", "L40S, has no card file"),
+        ("vllm==0.17.0 on an NVIDIA V100", "V100, has no card file"),
         ("NVIDIA L4", "--vllm=VERSION"),
         ("vllm==0.1.dev12774 on an NVIDIA L4", "--vllm=VERSION"),
         ("Automatically detected platform rocm", "AMD"),

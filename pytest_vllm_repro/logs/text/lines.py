@@ -50,7 +50,8 @@ _PROCESS = (
 _SOURCE = r"\[?(?P<logger>[\w./<>-]{1,120}:\d{1,6})[^\w\s]{0,2}?\]"
 _VLLM_LOGGER = rf"(?P<level>{_LEVEL}) \d\d-\d\d {_CLOCK}(?: {_SOURCE})?"
 _RANK = r"\[rank(?P<rank>\d{1,5})\]:"
-_COMPOSE = r"(?P<container>[A-Za-z][\w.-]{0,80}) {1,40}\|"
+# The first cell of a Markdown table is no container's name.
+_COMPOSE = r"(?<!^\| )(?P<container>[A-Za-z][\w.-]{0,80}) {1,40}\|"
 _JOURNAL = (
     rf"(?:[A-Z][a-z]{{2}} [ \d]?\d {_CLOCK}|{_ISO_TIME}) [\w.-]{{1,80}} [\w.@/-]{{1,80}}(?:\[\d{{1,9}}\])?:"
 )

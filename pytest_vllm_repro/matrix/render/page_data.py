@@ -110,7 +110,7 @@ def _logs(matrix: Matrix, folder: Path | None, private_paths: bool) -> dict[int,
             break
         sample = outcome.result.sample
         if sample.excerpt:
-            text = printable(redact(shorten(sample.excerpt, _FAULT_EXCERPT)))
+            text = printable(shorten(redact(sample.excerpt), _FAULT_EXCERPT))
             budget -= len(text)
             logs[id(outcome)] = [text, ""]
         elif log := find_log(sample.folder, sample.evidence, sample.log):

@@ -37,16 +37,18 @@ def issue_report(scenario: Scenario, trial: Trial, engines: TrialEngines, comman
     for launch in scenario.engines.values():
         if launch.is_script and (text := scenario.files.get(str(launch.model).removeprefix(f"{EVIDENCE}/"))):
             lines += ["### Script", _block("python", text.decode(errors="replace").strip())]
-    if any(isinstance(launch.model, GeneratedModel) for launch in scenario.engines.values()):
-        lines.append(
-            "The model is a small one with random weights; its configuration is in the attached folder."
-        )
+    generated = [
+        launch.model for launch in scenario.engines.values() if isinstance(launch.model, GeneratedModel)
+    ]
+    if generated:
+        kind = "has its real size and dummy" if generated[0].is_full_size else "is a small one with random"
+        lines.append(f"The model {kind} weights; its configuration is in the attached folder.")
     requests = [step for step in scenario.steps if isinstance(step, Request) and step.number]
     if requests:
-        suspects = [each for each in requests if each.blamed]
-        suspects += [each for each in requests if fault and (each.status is None or each.status >= 500)][-1:]
+        suspects = [request for request in requests if request.blamed]
+        suspects += [request for request in requests if fault and (request.status or 500) >= 500][-1:]
         shown = [*suspects, requests[-1]][0]
-        server = next(each for each in engines.servers if each.running.command.name == shown.engine)
+        server = next(server for server in engines.servers if server.running.command.name == shown.engine)
         lines += ["### Request", _block("sh", _curl(shown, server))]
         if len(requests) > 1:
             lines.append(
@@ -54,7 +56,7 @@ def issue_report(scenario: Scenario, trial: Trial, engines: TrialEngines, comman
             )
     lines += ["### Result", _block("text", trial.judgement.reason or "No failure.")]
     if fault and fault.cause:
-        frames = [re.sub(r".*/(?:site|dist)-packages/", "", str(each)) for each in fault.cause.frames]
+        frames = [re.sub(r".*/(?:site|dist)-packages/", "", str(frame)) for frame in fault.cause.frames]
         lines += ["### Root cause", _block("text", "\n".join([*frames[-_MOST_FRAMES:], str(fault.cause)]))]
     lines.append("`repro.sh` in the attached folder runs the same again.")
     return "\n\n".join(lines).replace(f"{EVIDENCE}/", "") + "\n"
