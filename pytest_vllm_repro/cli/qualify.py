@@ -1,6 +1,5 @@
 """`vllm-repro qualify`."""
 
-import json
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -22,9 +21,8 @@ from pytest_vllm_repro.qualify.probes import read_requests
 from pytest_vllm_repro.qualify.report import as_markdown, as_text
 from pytest_vllm_repro.qualify.session import Qualification
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.support.output import say
-from pytest_vllm_repro.support.redact import redact, redact_data
-from pytest_vllm_repro.support.text import printable
+from pytest_vllm_repro.support.output import as_json as json_text
+from pytest_vllm_repro.support.output import say, show, write_text
 from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.settings import Settings
 
@@ -36,7 +34,8 @@ def qualify(
         str,
         typer.Argument(
             metavar="FILE",
-            help="A compose file, a manifest, vLLM's config file, a script, or a quoted command.",
+            help="A compose file, a manifest, a script, a systemd unit, vLLM's config file, "
+            "the server's start-up log, or a quoted command.",
         ),
     ],
     new: Annotated[str | None, typer.Option("--to", metavar="SPEC", help="The build to move to.")] = None,
@@ -72,7 +71,9 @@ def qualify(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show how the file is read.")] = False,
     warm: Annotated[
         bool | None,
-        typer.Option("--vllm-warm/--vllm-cold", help="The default is warm, but cold on real GPUs."),
+        typer.Option(
+            "--vllm-warm/--vllm-cold", help="For the known bugs' cases. Warm, but cold on real GPUs."
+        ),
     ] = None,
     results: shared.Results = Path("vllm-results"),
     start_timeout: shared.StartTimeout = None,
@@ -92,12 +93,7 @@ def qualify(
     deployment = for_simulated_cards(deployment) if hosts else deployment
     own_requests = read_requests(requests) if requests else []
     if dry_run:
-        shown = (
-            json.dumps(redact_data(deployment.to_json()), indent=2)
-            if as_json
-            else "\n".join(deployment.lines())
-        )
-        print(printable(redact(shown)))
+        show(json_text(deployment.to_json()) if as_json else "\n".join(deployment.lines()))
         return
     if new is None:
         raise BadInput("Name the build to move to, as in --to 0.32.0.")
@@ -116,8 +112,8 @@ def qualify(
     print(_render(answer, ".json" if as_json else ".txt"), end="")
     for output in outputs or ():
         if output.suffix.lower() != ".html":
-            output.write_text(_render(answer, output.suffix.lower()), encoding="utf-8")
-        elif any(outcome.starts[0] is not None for outcome in answer.outcomes):
+            write_text(output, _render(answer, output.suffix.lower()))
+        elif any(outcome.old.serves or outcome.old.error for outcome in answer.outcomes):
             matrix([answer.results], MatrixFormat.html, output, title=f"{answer.old} to {answer.new}")
     if not answer.safe:
         raise typer.Exit(1)
@@ -140,5 +136,5 @@ def _check_targets(save: Path | None, paths: list[Path], outputs: list[Path]) ->
 
 def _render(answer: Answer, ending: str) -> str:
     if ending == ".json":
-        return json.dumps(answer.to_json(), indent=2) + "\n"
-    return redact((as_markdown if ending == ".md" else as_text)(answer.to_json(), answer.deployment.lines()))
+        return json_text(answer.to_json()) + "\n"
+    return (as_markdown if ending == ".md" else as_text)(answer.to_json(), answer.deployment.lines())

@@ -62,6 +62,8 @@ class Launcher:
     """With these, engines start warm where they can."""
     progress: Callable[[str], None] = field(default=lambda text: None, kw_only=True)
     simulation: Simulation | None = field(default=None, kw_only=True)
+    keeps_compiled: bool = field(default=True, kw_only=True)
+    """Without this, vLLM's compile cache begins empty and goes with the lease."""
     folder: Path = field(init=False)
     """Holds logs and models until the lease ends. Logs reach the evidence only once they are redacted."""
     notes: list[str] = field(init=False, default_factory=list)
@@ -154,4 +156,6 @@ class Launcher:
             return container_environment(image, compiled, self.lease.devices, wanted)
         # Inductor's default lies in TMPDIR, where each engine would compile its sampler afresh.
         own_cache = {"VLLM_CACHE_ROOT": str(compiled), "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor")}
+        if not self.keeps_compiled:
+            host["VLLM_CACHE_ROOT"] = str(self.folder / "compiled")
         return merge(own_cache, inherited_environment(), self.build.env, host, toolkit, command.env)

@@ -58,9 +58,12 @@ class Answer:
     def _hardware(self, outcome: Outcome) -> dict[str, Any]:
         return {
             "label": outcome.hardware,
-            "starts": dict(zip(("from", "to"), outcome.starts, strict=True)),
-            "defaults": dict(zip(("from", "to"), outcome.defaults, strict=True)),
+            "starts": {"from": outcome.old.serves, "to": outcome.new.serves},
+            "capacity": {"from": outcome.old.capacity_json(), "to": outcome.new.capacity_json()},
+            "measured_error": outcome.error and asdict(outcome.error),
+            "defaults": {"from": outcome.old.defaults, "to": outcome.new.defaults},
             "compared": outcome.compared,
+            "not_compared": outcome.not_compared,
             "speed": outcome.speed and asdict(outcome.speed),
             "obstacles": outcome.obstacles,
             "notes": outcome.notes,

@@ -23,10 +23,14 @@ PATTERNS = {
 _CAPACITY_NOISE = 0.05
 
 
-def defaults_in(log: str, *, of_miniature: bool = False) -> dict[str, str]:
-    untrue = (CONTEXT, KV_CAPACITY) if of_miniature else ()
+def defaults_in(log: str) -> dict[str, str]:
     found = {name: sorted(set(re.findall(pattern, log))) for name, pattern in PATTERNS.items()}
-    return {name: ", ".join(values) for name, values in found.items() if values and name not in untrue}
+    return {name: ", ".join(values) for name, values in found.items() if values}
+
+
+def unread_defaults(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """Return the settings that cannot be compared, because a build did not state them."""
+    return [name for name in PATTERNS if name != IGNORED and not (name in old and name in new)]
 
 
 def changed_defaults(old: dict[str, str], new: dict[str, str]) -> Iterator[tuple[str, Difference]]:
@@ -41,10 +45,12 @@ def changed_defaults(old: dict[str, str], new: dict[str, str]) -> Iterator[tuple
 
 
 def assertion_that_it_stays(name: str, value: str) -> str:
-    """A line of a test, about `vllm_engine.log`."""
+    """Return a line of a test that fails when `vllm_engine` chooses otherwise."""
     found = f"re.findall({PATTERNS[name]!r}, vllm_engine.log)"
-    if name in (KV_CAPACITY, CONTEXT):
-        least = round(_number(value) * (1 - _CAPACITY_NOISE * (name == KV_CAPACITY)))
+    if name == CONTEXT:
+        return f"assert vllm_engine.get('/v1/models').json()['data'][0]['max_model_len'] >= {_number(value)}"
+    if name == KV_CAPACITY:
+        least = round(_number(value) * (1 - _CAPACITY_NOISE))
         return f"assert int({found}[0].replace(',', '')) >= {least}"
     return f"assert sorted(set({found})) == {value.split(', ') if value else []!r}"
 

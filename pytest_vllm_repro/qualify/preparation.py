@@ -5,15 +5,15 @@ import re
 from dataclasses import replace
 
 from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
-from pytest_vllm_repro.models.source import read_config
+from pytest_vllm_repro.models.source import is_hub_name, read_config
 from pytest_vllm_repro.qualify.deployment.deployment import IN_THE_IMAGE, Deployment, how_to_supply
+from pytest_vllm_repro.support.command_line import flag_of
 from pytest_vllm_repro.support.errors import BadInput, ReproError
 
-# A miniature has its own weights, tokenizer and size.
-_OF_THE_REAL_MODEL = (
-    "load_format tokenizer tokenizer_mode config_format revision tokenizer_revision code_revision "
-    "hf_config_path model_loader_extra_config lora_modules max_model_len gpu_memory_utilization"
-).split()
+# These say how to read a checkpoint, and there is none.
+_OF_THE_CHECKPOINT = "load_format tokenizer_mode config_format model_loader_extra_config lora_modules".split()
+# The figures are read from vLLM's usual log.
+_OF_THE_LOG = ("VLLM_LOGGING_LEVEL", "VLLM_CONFIGURE_LOGGING", "VLLM_LOGGING_CONFIG_PATH")
 
 
 def own_build(deployment: Deployment, to: Spec) -> Spec:
@@ -33,14 +33,25 @@ def own_build(deployment: Deployment, to: Spec) -> Spec:
 
 
 def for_simulated_cards(deployment: Deployment) -> Deployment:
-    dropped = [name for name in _OF_THE_REAL_MODEL if name in deployment.flags]
-    small = deployment.without(dropped)
-    needed = " ".join([small.model, *small.args])
-    left_out = ["the weights: a miniature of the model, with random ones, stands in"]
-    if dropped:
-        left_out.append(f"for the miniature: {', '.join('--' + name.replace('_', '-') for name in dropped)}")
-    missing = {path: why for path, why in small.missing.items() if path in needed}
-    return replace(small, left_out=small.left_out + left_out, missing=missing)
+    """Return the deployment with its own flags, but for those that need the checkpoint."""
+    dropped = [name for name in _OF_THE_CHECKPOINT if name in deployment.flags]
+    kept, model = deployment.without([*dropped, "revision"]), deployment.model
+    if (revision := deployment.flags.get("revision")) and is_hub_name(model):
+        model += f"@{revision}"
+    hiding = [
+        name for name in _OF_THE_LOG if deployment.env.get(name, "INFO").upper() not in ("INFO", "DEBUG")
+    ]
+    left_out = ["the weights' values: the model has its real size, and dummy weights"]
+    left_out += [f"with the checkpoint: {', '.join(map(flag_of, dropped))}"] if dropped else []
+    left_out += [f"{name}, which would hide vLLM's figures" for name in hiding]
+    needed = " ".join([model, *kept.args])
+    return replace(
+        kept,
+        model=model,
+        env={name: value for name, value in kept.env.items() if name not in hiding},
+        left_out=kept.left_out + left_out,
+        missing={path: why for path, why in kept.missing.items() if path in needed},
+    )
 
 
 def require_files(deployment: Deployment, specs: list[Spec]) -> None:
@@ -51,7 +62,7 @@ def require_files(deployment: Deployment, specs: list[Spec]) -> None:
     if missing:
         listed = "; ".join(f"{path} {why}" for path, why in missing.items())
         raise BadInput(f"{listed}. {how_to_supply(*next(iter(missing.items())))}")
-    is_on_the_hub = re.fullmatch(r"[\w.-]+(?:/[\w.-]+)?", deployment.model) and not in_images
+    is_on_the_hub = is_hub_name(deployment.model) and not in_images
     is_usual = deployment.flags.keys().isdisjoint(("config_format", "hf_config_path", "revision"))
     if is_on_the_hub and is_usual and "VLLM_USE_MODELSCOPE" not in {*deployment.env, *os.environ}:
         # The hub's client reads its token and its cache from there.
@@ -60,8 +71,5 @@ def require_files(deployment: Deployment, specs: list[Spec]) -> None:
         )
         try:
             read_config(deployment.model)
-        except ReproError:
-            raise BadInput(
-                f"the model {deployment.model} cannot be reached. Check its name and the network, export "
-                "HF_TOKEN if it is gated, or name a copy on this host with --model."
-            ) from None
+        except ReproError as error:
+            raise BadInput(f"the model {deployment.model} cannot be reached: {error} with --model.") from None

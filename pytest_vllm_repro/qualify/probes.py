@@ -1,6 +1,5 @@
 """The requests that exercise what a deployment's flags turn on, and the user's own."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,11 +10,13 @@ from typing import Any
 import httpx
 
 from pytest_vllm_repro.engine.engine import Engine
-from pytest_vllm_repro.qualify.deployment.service import read_text
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.reading import parse_json, read_text
+from pytest_vllm_repro.support.redact import redact_data
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 LEFT_STREAM: dict[str, Any] = {"prompt": "1, 2, 3,", "max_tokens": 64, "ignore_eos": True, "leave_after": 2}
+OWN_REQUEST = "request_"
 
 _RERANK = "/v1/rerank"
 _MOST_REQUESTS = 200  # The evidence of each holds all the earlier ones.
@@ -39,6 +40,13 @@ class Probe:
     twice: bool = False
     """The second reply counts."""
     after_cancellation: bool = False
+
+    @property
+    def has_comparable_answer(self) -> bool:
+        """Whether two builds should give the same answer, in a form that the comparison reads."""
+        body = self.body or {}
+        is_unread = self.path in ("/v1/responses", "/v1/messages") or body.get("encoding_format") == "base64"
+        return not (is_unread or body.get("temperature"))
 
     def send(self, engine: Engine) -> httpx.Response:
         if self.body is None:
@@ -64,7 +72,9 @@ def served_models(engine: Engine) -> list[dict[str, Any]]:
     return []
 
 
-def own_probes(engine: Engine, flags: Mapping[str, object], longest_prompt: int) -> Iterator[Probe]:
+def own_probes(
+    engine: Engine, flags: Mapping[str, object], longest_prompt: int, *, has_values: bool
+) -> Iterator[Probe]:
     """`engine` is the reference, and says what kind of model it has."""
     model, models = {"model": engine.model}, served_models(engine)
     context = next((each["max_model_len"] for each in models if each.get("max_model_len")), longest_prompt)
@@ -90,7 +100,7 @@ def own_probes(engine: Engine, flags: Mapping[str, object], longest_prompt: int)
     dialogue = [{"role": role, "content": text} for role, text in [*turns.items(), ("user", "Name a city.")]]
     # A model that thinks first needs room for that too.
     room = 1024 if "reasoning_parser" in flags else 64
-    room = min(room, context // 4)
+    room = min(room, context // 4) if has_values else 8
     yield Probe("completion", COMPLETIONS, complete())
     yield Probe("chat", CHAT, chat())
     yield Probe("stream", CHAT, chat(messages=dialogue, stream=True, stream_options={"include_usage": True}))
@@ -145,25 +155,22 @@ def users_probes(requests: list[Probe], engine: Engine, flags: Mapping[str, obje
 
 
 def read_requests(path: Path) -> list[Probe]:
-    """From OpenAI's batch format."""
+    """Read a file in OpenAI's batch format."""
     probes: dict[str, Probe] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            entry = json.loads(line, parse_constant=str)
-        except (ValueError, RecursionError):
-            raise BadInput(f"{path}:{number} is not JSON. Write one request to a line.") from None
+    lines = {number: line for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
+    if not 0 < len(lines) <= _MOST_REQUESTS:
+        raise BadInput(f"{path} holds {len(lines):,} requests. Give between 1 and {_MOST_REQUESTS:,}.")
+    for number, line in lines.items():
+        entry = parse_json(line, f"{path}:{number}", parse_constant=str)
+        redact_data(entry)  # This learns its secrets before anything is printed.
         url, body = (entry.get("url"), entry.get("body")) if isinstance(entry, dict) else (None, None)
         if not (isinstance(url, str) and re.fullmatch(r"(?:/[\w.-]+)+", url) and isinstance(body, dict)):
             raise BadInput(
                 f'{path}:{number} is no batch request. Write {{"url": "{CHAT}", "body": {{...}}}}.'
             )
-        name = f"request_{_identifier(str(entry.get('custom_id', number)).removeprefix('request-'))}"
+        name = f"{OWN_REQUEST}{_identifier(str(entry.get('custom_id', number)).removeprefix('request-'))}"
         name += f"_line_{number}" if name in probes else ""
         probes[name] = Probe(name, url, body)
-    if not 0 < len(probes) <= _MOST_REQUESTS:
-        raise BadInput(f"{path} holds {len(probes):,} requests. Give between 1 and {_MOST_REQUESTS:,}.")
     return list(probes.values())
 
 

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
+from pytest_vllm_repro.qualify.defaults import unread_defaults
+from pytest_vllm_repro.qualify.table import Data, table
 from pytest_vllm_repro.records.record import CAVEAT
 from pytest_vllm_repro.support.text import count, inert, one_line, printable
 
-Data = dict[str, Any]
 _MOST_REASONS = 5
 
 
@@ -58,6 +58,8 @@ def _reasons(data: Data) -> Iterator[str]:
             yield f"no slowdown beyond the noise, which could hide a loss of {most:.0%} of the throughput"
         elif not data["simulated"]:
             yield "speed was not compared"
+        if unread := unread_defaults(*each["defaults"].values()):
+            yield f"not compared, since a build did not state them: {', '.join(unread)}"
     if data["safe"] and (staying := sum(bug["new"] == "reproduced" for bug in data["known_bugs"])):
         yield f"both builds have {count(staying, 'known bug')} that can hit this deployment"
     if failing := sum(len(each["notes"]) for each in data["hardware"]):
@@ -110,22 +112,9 @@ def _state(bug: Data) -> str:
 
 
 def _on_hardware(hardware: Data, data: Data) -> Iterator[str]:
-    starts, defaults = hardware["starts"], hardware["defaults"]
-    said = {True: "yes", False: "no", None: "not known"}
-    rows = [("", data["from"], data["to"]), ("starts", said[starts["from"]], said[starts["to"]])]
-    for name in defaults["from"] | defaults["to"]:
-        rows.append((name, defaults["from"].get(name, "-"), defaults["to"].get(name, "-")))
-    changes = hardware["speed"]["changes"] if hardware["speed"] else []
-    rows += [(each["measure"], _figures(each["reference"]), _figures(each["candidate"])) for each in changes]
-    widths = [max(len(row[column]) for row in rows) for column in range(2)]
-    yield from (f"{name:<{widths[0]}}  {old:<{widths[1]}}  {new}" for name, old, new in rows)
-    if changes:
+    yield from table(hardware, data)
+    if hardware["speed"]:
         yield f"Times are p50/p90/p99, from {hardware['speed']['rounds']} runs of each build in turn."
     yield from [f"Compared: {', '.join(hardware['compared'])}"] if hardware["compared"] else ()
-    yield from (f"Not compared: {text}" for text in hardware["obstacles"] + hardware["notes"])
-
-
-def _figures(percentiles: dict[str, float]) -> str:
-    if len(percentiles) == 1:
-        return f"{percentiles['p50']:,.1f} tokens/s"
-    return "/".join(f"{seconds * 1000:.0f}" for seconds in percentiles.values()) + " ms"
+    for text in hardware["obstacles"] + hardware["notes"] + hardware["not_compared"]:
+        yield f"Not compared: {text}"

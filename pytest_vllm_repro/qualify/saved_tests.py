@@ -1,6 +1,5 @@
 """Writes a qualification's checks as plain tests. Every value becomes a literal, so no text becomes code."""
 
-import json
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,9 +8,10 @@ from pathlib import Path
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.qualify.defaults import assertion_that_it_stays, changed_defaults
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment
-from pytest_vllm_repro.qualify.probes import COMPLETIONS, LEFT_STREAM, Probe
+from pytest_vllm_repro.qualify.probes import COMPLETIONS, LEFT_STREAM, OWN_REQUEST, Probe
 from pytest_vllm_repro.qualify.upgrade import SPEED, START, Outcome, default_check
-from pytest_vllm_repro.support.redact import REDACTED, public_variables, redact, redact_words
+from pytest_vllm_repro.support.output import write_json, write_text
+from pytest_vllm_repro.support.redact import REDACTED, public_variables, redact, redact_data, redact_words
 
 TEST_FILE = "test_upgrade.py"
 _HEAD = '''"""Written by `vllm-repro qualify`. Each test passes on the build that REFERENCE names."""
@@ -54,7 +54,7 @@ def write_tests(folder: Path, deployment: Deployment, outcome: Outcome, referenc
         env += f" | {{name: os.environ[name] for name in {hidden!r} if name in os.environ}}"
     head = _HEAD.format(
         reference=reference,
-        model=f"models.like({deployment.model!r})" if outcome.card else repr(deployment.model),
+        model=f"models.full_size({deployment.model!r})" if outcome.card else repr(deployment.model),
         args=redact_words(kept.args),
         env=env,
         replies=replies,
@@ -66,17 +66,16 @@ def write_tests(folder: Path, deployment: Deployment, outcome: Outcome, referenc
     for step in (["check", "--select=F401", "--fix-only", "--quiet"], ["format", "--line-length=110"]):
         ruff = [sys.executable, "-P", "-m", "ruff", *step, "--isolated", "--no-cache", "-"]
         source = subprocess.check_output(ruff, input=source, encoding="utf-8", process_group=0)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / replies).write_text(redact(json.dumps(stored, indent=2)), encoding="utf-8")
-    (folder / TEST_FILE).write_text(source, encoding="utf-8")
+    write_json(folder / replies, stored)
+    write_text(folder / TEST_FILE, source)
 
 
 def _tests(outcome: Outcome, limit: float) -> Iterator[str]:
     for probe, _ in outcome.replies:
         expected = f"httpx.Response(**REPLIES[{probe.name!r}]){', values=False' if outcome.card else ''}"
         yield _test(probe.name, *_sending(probe), f"assert_same_reply(reply, {expected})")
-    for name, _ in changed_defaults(*outcome.defaults):
-        yield _test(default_check(name), assertion_that_it_stays(name, outcome.defaults[0].get(name, "")))
+    for name, _ in changed_defaults(outcome.old.defaults, outcome.new.defaults):
+        yield _test(default_check(name), assertion_that_it_stays(name, outcome.old.defaults.get(name, "")))
     if outcome.load and any(probe.path == COMPLETIONS for probe, _ in outcome.replies):
         yield f"def test_{SPEED}(vllm_compare):"
         yield "    builds = vllm_compare(REFERENCE, MODEL, *ARGS, env=ENV)"
@@ -94,7 +93,7 @@ def _sending(probe: Probe) -> Iterator[str]:
         return
     if probe.after_cancellation:
         yield f"vllm_engine.stream({', '.join(f'{name}={value!r}' for name, value in LEFT_STREAM.items())})"
-    yield f"body = {probe.body!r}"
+    yield f"body = {redact_data(probe.body) if probe.name.startswith(OWN_REQUEST) else probe.body!r}"
     if probe.twice:
         yield f"vllm_engine.post({probe.path!r}, json=body)"
     yield f"reply = vllm_engine.post({probe.path!r}, json=body)"

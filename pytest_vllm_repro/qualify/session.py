@@ -24,7 +24,7 @@ from pytest_vllm_repro.support.signals import uninterrupted
 from pytest_vllm_repro.trial.comparison import Contender, on_same_devices
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
 from pytest_vllm_repro.trial.resources import SessionResources
-from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.trial.settings import Settings, warm_by_default
 
 
 @dataclass
@@ -53,21 +53,21 @@ class Qualification:
                 answer.outcomes.append(Outcome(card or "this host", card, obstacles=[str(error)]))
                 continue
             answer.outcomes.append(outcome)
-            if outcome.starts[0]:
+            if outcome.old.serves:
                 folder = self.tests / Path(card).stem if card and hosts[1:] else self.tests
                 write_tests(folder, self.deployment, outcome, self.old.label, self.limit)
                 answer.test_files[card] = folder / TEST_FILE
-            if self.known_bugs and outcome.starts[0]:
+            if self.known_bugs and outcome.old.serves:
                 self._run_known_bugs(host, outcome, answer)
         return answer
 
     def _is_warm(self, host: SimulatedHost | None) -> bool:
-        by_default = host is not None or self.resources.build(self.old).platform == "cpu"
+        by_default = warm_by_default(self.resources.build(self.old).platform, simulated=host is not None)
         return by_default if self.warm is None else self.warm
 
     def _compare(self, host: SimulatedHost | None) -> Outcome:
         deployment, needs = self.deployment, Requirement(self.deployment.devices, cpu=True)
-        model = models.like(deployment.model) if host else deployment.model
+        model = models.full_size(deployment.model) if host else deployment.model
         launch = describe_launch(model, *deployment.args, env=deployment.env)
         name, setup = (
             f"qualify-{deployment.name.replace('/', '-')}",
@@ -80,6 +80,8 @@ class Qualification:
         devices.require(plans[0], builds[0])
         # The deployment starts as it does in production, since a warm start could hide what breaks there.
         leased = devices.open(plans[0], builds[0], self.settings, warm=False)
+        # An upgrade's first start has nothing compiled, which leaves it the least memory.
+        leased.launcher.keeps_compiled = host is None
         try:
             old, new = (
                 # A build may be compared with itself, so each side has a folder of its own.
@@ -104,7 +106,7 @@ class Qualification:
 
     def _run_known_bugs(self, host: SimulatedHost | None, outcome: Outcome, answer: Answer) -> None:
         cases, builds = catalogue(), [self.resources.build(spec) for spec in (self.old, self.new)]
-        flags = {"quantization": outcome.defaults[0].get("quantization")} | self.deployment.flags
+        flags = {"quantization": outcome.old.defaults.get("quantization")} | self.deployment.flags
         if not {"embeddings", "rerank"}.isdisjoint(probe.name for probe, _ in outcome.replies):
             flags["runner"] = "pooling"
         devices = Target(self.old, host).inventory()

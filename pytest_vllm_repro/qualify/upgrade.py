@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import httpx
 
@@ -11,10 +10,13 @@ from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.checks.load import Load
 from pytest_vllm_repro.checks.replies import Difference, reply_differences
 from pytest_vllm_repro.checks.speed import SpeedComparison, compare_speed
-from pytest_vllm_repro.qualify.defaults import CONTEXT, changed_defaults, defaults_in
+from pytest_vllm_repro.guest.probe import entry_modules
+from pytest_vllm_repro.hardware.simulated.accuracy import MeasuredError, measured_error
+from pytest_vllm_repro.qualify.defaults import CONTEXT, changed_defaults, unread_defaults
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment, option_name
 from pytest_vllm_repro.qualify.probes import COMPLETIONS, EMBEDDINGS, Probe, own_probes, users_probes
 from pytest_vllm_repro.qualify.side import Side
+from pytest_vllm_repro.qualify.start import Start, start
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.trial.comparison import short_load
@@ -34,14 +36,17 @@ class Outcome:
     hardware: str = ""
     card: str | None = None
     """As --vllm-simulate names it."""
-    starts: list[bool | None] = field(default_factory=lambda: [None, None])
-    defaults: list[dict[str, str]] = field(default_factory=lambda: [{}, {}])
-    """Both have the old build first."""
+    old: Start = field(default_factory=Start)
+    new: Start = field(default_factory=Start)
+    error: MeasuredError | None = None
+    """The simulation's."""
     differences: list[tuple[str, Difference]] = field(default_factory=list)
     """Each with the check that found it."""
     obstacles: list[str] = field(default_factory=list)
     """What kept a check from a fair trial."""
     notes: list[str] = field(default_factory=list)
+    """The checks that fail on the old build already."""
+    not_compared: list[str] = field(default_factory=list)
     replies: list[tuple[Probe, httpx.Response]] = field(default_factory=list)
     """The old build's."""
     compared: list[str] = field(default_factory=list)
@@ -54,24 +59,24 @@ class Outcome:
 class Upgrade:
     def __init__(self, deployment: Deployment, old: Side, new: Side, card: str | None) -> None:
         self._deployment, self._old, self._new = deployment, old, new
-        self.outcome = Outcome(card=card)
+        self.outcome = Outcome(card=card, error=measured_error() if card else None)
         self._probes: list[Probe] = []
 
     def run(self, requests: list[Probe], limit: float, seconds: float) -> Outcome:
         """All of the old build's checks come first, since a GPU holds one engine at a time."""
         outcome, old = self.outcome, self._old
-        started = old.check(START, partial(self._start_old, requests))
-        outcome.hardware, outcome.starts[0] = old.hardware, started.verdict is Verdict.CLEAN
-        if not outcome.starts[0]:
-            outcome.obstacles.append(
-                f"{old.build.spec}, which is the reference, does not serve: {started.reason}"
-            )
+        outcome.old, outcome.hardware = self._start(old, START), old.hardware
+        if outcome.old.serves:
+            self._draw_up_probes(requests)
+        else:
+            how = "does not serve" if outcome.old.serves is False else "could not be tried"
+            outcome.obstacles.append(f"{old.build.spec}, which is the reference, {how}: {outcome.old.error}")
         module = self._deployment.module
         if module and _lacks(self._new.build, module) and not _lacks(old.build, module):
             gone = Difference("command", f"it has no module {module}", "Start it with `vllm serve`.")
             outcome.differences.append((START, gone))
         before = {probe.name: self._ask_old(probe) for probe in self._probes}
-        if self._start_new() and outcome.starts[0]:
+        if self._start_new() and outcome.old.serves:
             for probe in self._probes:
                 self._ask_new(probe, *before[probe.name])
             self._require_an_answer()
@@ -79,40 +84,53 @@ class Upgrade:
                 self._compare_speed(limit, seconds)
         return outcome
 
-    def _start_old(self, requests: list[Probe]) -> None:
-        engine, flags = self._old.contender.engine(), self._deployment.flags
-        self.outcome.defaults[0] = defaults_in(engine.log, of_miniature=bool(self.outcome.card))
-        longest = _LONGEST_PROMPT.get(
-            "cpu" if self.outcome.card else self._old.build.platform, _LONGEST_ON_CARDS
-        )
-        self._probes = [*own_probes(engine, flags, longest), *users_probes(requests, engine, flags)]
+    def _start(self, side: Side, check: str) -> Start:
+        return start(side, check, self.outcome.error.kv_worst_gib if self.outcome.error else None)
+
+    def _draw_up_probes(self, requests: list[Probe]) -> None:
+        flags, is_simulated = self._deployment.flags, bool(self.outcome.card)
+        longest = _LONGEST_PROMPT.get("cpu" if is_simulated else self._old.build.platform, _LONGEST_ON_CARDS)
+
+        def ask_what_it_serves() -> None:
+            engine = self._old.contender.engine()
+            own = own_probes(engine, flags, longest, has_values=not is_simulated)
+            self._probes = [*own, *users_probes(requests, engine, flags)]
+
+        judged = self._old.check("first_requests", ask_what_it_serves)
+        if judged.verdict is not Verdict.CLEAN:
+            self.outcome.obstacles.append(f"{self._old.build.spec} fails its first requests: {judged.reason}")
 
     def _start_new(self) -> bool:
         """Goes on without the options that it does not know, so that one run finds the other changes too."""
         outcome, contender = self.outcome, self._new.contender
-
-        def start() -> None:
-            outcome.defaults[1] = defaults_in(contender.engine().log, of_miniature=bool(outcome.card))
-
-        started = self._new.check(START, start)
-        outcome.starts[1] = started.verdict is Verdict.CLEAN if started.is_fair else None
-        if outcome.starts[0] and (unknown := _unknown_options(started, self._deployment)):
+        outcome.new = started = self._start(self._new, START)
+        if outcome.old.serves and (unknown := _unknown_options(started, self._deployment)):
             outcome.removed = [*map(option_name, unknown)]
             gone = Difference("flag", f"it does not start: it has no option {', '.join(unknown)}")
             outcome.differences.append((START, replace(gone, detail="The other checks ran without it.")))
             contender.launch = replace(
                 contender.launch, args=tuple(self._deployment.without(outcome.removed).args)
             )
-            started = self._new.check("starts_without_them", start)
-        if not started.is_fair:
-            outcome.obstacles.append(f"{self._new.build.spec}: {started.reason}")
-        elif started.fault and outcome.starts[0]:
-            outcome.differences.append(
-                (START, Difference("start", "it does not start", started.reason or ""))
-            )
-        for name, difference in changed_defaults(*outcome.defaults):
-            outcome.differences.append((default_check(name), difference))
-        return started.verdict is Verdict.CLEAN
+            started = self._start(self._new, "starts_without_them")
+            outcome.new = replace(started, serves=False, error=outcome.new.error)
+        if started.serves is None:
+            outcome.obstacles.append(f"{self._new.build.spec} could not be tried: {started.error}")
+        elif started.is_marginal:
+            outcome.obstacles.append(f"whether {self._new.build.spec} fits in memory is marginal")
+        elif not started.serves and outcome.old.serves:
+            outcome.differences.append((START, Difference("start", "it does not start", started.error or "")))
+        if started.serves and outcome.old.serves:
+            self._compare_defaults(outcome.old.defaults, started.defaults)
+        return bool(started.serves)
+
+    def _compare_defaults(self, old: dict[str, str], new: dict[str, str]) -> None:
+        outcome = self.outcome
+        outcome.differences += [(default_check(name), change) for name, change in changed_defaults(old, new)]
+        outcome.not_compared += [f"{name}, which a build did not state" for name in unread_defaults(old, new)]
+        if outcome.card:
+            outcome.not_compared.append("what the replies say, since the weights have no values")
+        if (CONTEXT in old) != (CONTEXT in new):
+            outcome.obstacles.append("only one build states its context, so a shorter one would go unseen")
 
     def _ask_old(self, probe: Probe) -> tuple[Judgement, httpx.Response | None]:
         replies = []
@@ -132,6 +150,9 @@ class Upgrade:
                 _raise_first(found, reply.status_code)
 
         judged = self._new.check(probe.name, compare)
+        if reference is None:
+            # What the new build does by itself counts, even where there is nothing to compare it with.
+            self._count(probe.name, judged, [])
         if not before.is_fair:
             self.outcome.obstacles.append(f"{probe.name} on {self._old.build.spec}: {before.reason}")
         elif reference is None:
@@ -145,6 +166,10 @@ class Upgrade:
                 )
             else:
                 self.outcome.compared.append(probe.name)
+                if not (self.outcome.card or probe.has_comparable_answer):
+                    self.outcome.not_compared.append(
+                        f"the answer to {probe.name}, beyond its status and fields"
+                    )
 
     def _count(self, check: str, judged: Judgement, found: list[Difference]) -> bool:
         """Whether the check was a fair trial."""
@@ -169,7 +194,7 @@ class Upgrade:
         answered = {probe.path for probe, reply in outcome.replies if reply.is_success}
         if answered.isdisjoint((COMPLETIONS, EMBEDDINGS)):
             return
-        context = outcome.defaults[0].get(CONTEXT, "")
+        context = outcome.old.defaults.get(CONTEXT, "")
         outcome.load = load = short_load(
             self._old.build.platform, int(context) if context.isdigit() else None
         )
@@ -198,8 +223,8 @@ def default_check(name: str) -> str:
 
 def _lacks(build: Build, module: str) -> bool:
     """The checks always run `vllm serve`, so only the build's files can tell."""
-    is_readable = (build.site_packages / "vllm" / "entrypoints").is_dir()
-    return is_readable and not (build.site_packages / f"{module.replace('.', '/')}.py").exists()
+    modules = build.image.entry_modules if build.image else entry_modules(build.site_packages / "vllm")
+    return bool(modules) and module not in modules
 
 
 def _raise_first(differences: Sequence[Difference], status: int | None) -> None:
@@ -208,8 +233,8 @@ def _raise_first(differences: Sequence[Difference], status: int | None) -> None:
             raise EngineFault(difference.as_fault(status))
 
 
-def _unknown_options(started: Judgement, deployment: Deployment) -> list[str]:
+def _unknown_options(started: Start, deployment: Deployment) -> list[str]:
     is_rejected = started.fault and started.fault.kind is FaultKind.REJECTED
-    named = re.findall(r"--[\w-]+", (started.reason or "").partition("unrecognized arguments:")[2])
+    named = re.findall(r"--[\w-]+", (started.error or "").partition("unrecognized arguments:")[2])
     own = {option_name(option[0]) for option in deployment.options}
     return [each for each in dict.fromkeys(named) if is_rejected and option_name(each) in own]

@@ -94,3 +94,14 @@ def test_a_crash_of_the_reference_is_not_this_builds(run_cases, standin):
         ("failed", "changed"),
         ("blocked", "interference"),
     ]
+
+
+def test_a_crash_of_the_new_build_is_not_safe_though_the_old_one_crashes_too(qualify, standin, tmp_path):
+    (tmp_path / "own.jsonl").write_text(json.dumps({"url": "/v1/completions", "body": {"prompt": "crash"}}))
+    answer = json.loads(qualify(standin(), "--json", "--requests=own.jsonl", "--vllm-warm").stdout)
+    assert (answer["safe"], [difference["kind"] for difference in answer["differences"]]) == (
+        False,
+        ["crash"],
+    )
+    records = [json.loads(line) for file in tmp_path.rglob("results.jsonl") for line in file.open()]
+    assert {record["start"] for record in records} == {"cold"}
