@@ -11,7 +11,7 @@ LOCK := requirements-dev.lock
 # The tests start pytest hundreds of times, and each would compile it afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lock demo demo-ray test test-fast test-real test-gpu test-cluster test-images lint lint-workflows docs docs-matrix docs-catalogue docs-counts docs-fill
+.PHONY: accuracy lock demo demo-ray test test-fast test-real test-gpu test-cluster test-images lint lint-workflows docs docs-matrix docs-catalogue docs-counts docs-fill
 
 demo: $(READY)
 	$(BIN)/pytest -m gpu cases/test_mxfp4_lm_head.py::test_half_vocabulary \
@@ -37,6 +37,9 @@ test-images: $(READY)
 
 test-cluster: $(READY)
 	$(BIN)/pytest tests/two_hosts -rs
+
+accuracy: $(READY)
+	$(BIN)/python -m benchmarks.accuracy $(LAUNCHES)
 
 lint: $(READY)
 	$(BIN)/ruff check .
