@@ -108,7 +108,3 @@ class VllmServe:
 
     def read_progress(self, client: Client, timeout: float) -> vllm_signs.Progress | None:
         return vllm_signs.progress_in(client.get("/metrics", timeout=timeout).text)
-
-    def progress(self, client: Client, timeout: float) -> float | None:
-        found = self.read_progress(client, timeout)
-        return found.done if found else None

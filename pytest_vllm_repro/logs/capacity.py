@@ -17,14 +17,25 @@ _KV_GIB = (
     rf"KV cache blocks \({_NUMBER} GiB\) fit within",
     rf"Extended KV cache to \d+ blocks \({_NUMBER} GiB",
 )
+# The newest releases print one table in place of a line for each choice.
+_TABLE_ROW = r"\] +{} +\| +\d+ \| ([^\s|]+)"
 _ATTENTION = (
     r"Using (\w+) attention backend out of",
     r"Using AttentionBackendEnum\.(\w+) backend",
     r"Using (\w+) backend (?:\(selected via|out of potential)",
+    _TABLE_ROW.format("attention"),
 )
 _KERNELS = {
-    "linear": (r"(?:Using|Selected) (\w+Kernel) for ", r"Using (?:\w+\.)?(\w+) for (?:NV|MX)FP\d GEMM"),
-    "moe": (r"Using '?(\w+)'? (?:\w+ ){0,2}MoE backend", r"Using (\w+) backend for \w+ MoE"),
+    "linear": (
+        r"(?:Using|Selected) (\w+Kernel) for ",
+        r"Using (?:\w+\.)?(\w+) for (?:NV|MX)FP\d GEMM",
+        _TABLE_ROW.format("linear"),
+    ),
+    "moe": (
+        r"Using '?(\w+)'? (?:\w+ ){0,2}MoE backend",
+        r"Using (\w+) backend for \w+ MoE",
+        _TABLE_ROW.format("moe"),
+    ),
     "mla_prefill": (r"Using (\w+) MLA prefill backend",),
     "gdn_prefill": (r"Using ([\w/]+) GDN prefill kernel",),
     "vision": (r"Using (?:backend )?(?:\w+\.)?(\w+) for (?:vit attention|MMEncoderAttention)",),
@@ -99,7 +110,8 @@ def _whole(pattern: str, log: str) -> int | None:
 
 
 def _names(patterns: Iterable[str], log: str) -> str:
-    return ", ".join(sorted({name for pattern in patterns for name in re.findall(pattern, log)}))
+    names = {name for pattern in patterns for name in re.findall(pattern, log)}
+    return ", ".join(sorted(names - {"unquantized"}))
 
 
 def _compile_cache(log: str) -> Literal["cold", "warm"] | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 # Each of these lines begins the stage that it is listed under.
 _STAGES = {
     "starting the engine": r"Initializing a V\d LLM engine",
-    "loading the model": r"Starting to load model",
+    "loading the model": r"Starting to load model|Loading model from scratch",
     "profiling or compiling": r"Model loading took",
     "compiling": r"Using cache directory: |Dynamo bytecode transform time|Compiling a graph .*? takes",
     "profiling memory": r"torch\.compile (?:took|takes) |Estimated CUDA graph memory",

@@ -18,6 +18,8 @@ _OF_THE_LOG = ("VLLM_LOGGING_LEVEL", "VLLM_CONFIGURE_LOGGING", "VLLM_LOGGING_CON
 
 def own_build(deployment: Deployment, to: Spec) -> Spec:
     """The build of the file's image, in the same form as `to`, so that only the version differs."""
+    if not deployment.image and deployment.version:
+        return _in_form_of(to, deployment.version)
     if not deployment.image:
         raise BadInput(
             "The deployment names no image. Say which vLLM it runs now with --from, such as 0.25.1."
@@ -25,11 +27,17 @@ def own_build(deployment: Deployment, to: Spec) -> Spec:
     release = re.search(r"(?:^|/)vllm[\w-]*:v(\d+\.\d+\.\d+(?:\.post\d+)?)(?:@|$)", deployment.image)
     is_official = re.search(r"(?:^|/)(?:vllm/vllm-openai|vllm-cpu-release-repo)", deployment.image)
     if release and is_official and to.kind is not Kind.IMAGE:
-        text = f"{to.package}=={release[1]}" if to.kind is Kind.PACKAGE else release[1]
-        return parse_spec(text, simulated=to.simulated)
+        return _in_form_of(to, release[1])
     if to.simulated:
         raise BadInput(f"Simulated cards cannot run {deployment.image}. Name its release with --from.")
     return parse_spec(f"docker://{deployment.image}")
+
+
+def _in_form_of(to: Spec, version: str) -> Spec:
+    if to.kind is Kind.IMAGE:
+        raise BadInput(f"The deployment runs vLLM {version}. Name the image of that with --from.")
+    text = f"{to.package}=={version.partition('+')[0]}" if to.kind is Kind.PACKAGE else version
+    return parse_spec(text, simulated=to.simulated)
 
 
 def for_simulated_cards(deployment: Deployment) -> Deployment:
@@ -55,6 +63,8 @@ def for_simulated_cards(deployment: Deployment) -> Deployment:
 
 
 def require_files(deployment: Deployment, specs: list[Spec]) -> None:
+    if not deployment.model:
+        raise BadInput(f"{deployment.name} names no model. Give it with --model.")
     in_images = all(spec.kind is Kind.IMAGE for spec in specs)
     missing = {
         path: why for path, why in deployment.missing.items() if not (in_images and why == IN_THE_IMAGE)

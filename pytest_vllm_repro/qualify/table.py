@@ -27,7 +27,7 @@ _FIGURES = {
 def table(hardware: Data, builds: Data) -> Iterator[str]:
     """Yield its lines. `builds` has each side's label."""
     error = hardware["measured_error"]
-    heading = f"measured error, over {error['launches']} real launches" if error else ""
+    heading = f"measured error (real launches: {error['launches']})" if error else ""
     rows = [("", builds["from"], builds["to"], heading), *_capacity_rows(hardware), *_other_rows(hardware)]
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

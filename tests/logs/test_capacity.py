@@ -33,12 +33,16 @@ def test_the_figures_of_a_start_are_those_of_the_fullest_card():
 def test_a_cache_that_is_sized_after_the_warm_up_has_its_final_size():
     log = logged(
         "Directly load AOT compilation from path /cache",
+        "  attention |    36 | FLASH_ATTN               | model.layers.[0-35].self_attn.attn",
+        "  linear    |   146 | unquantized [w=bfloat16] | lm_head",
+        "  moe       |    36 | TritonExperts [w=bfloat16] | model.layers.[0-35].mlp",
         "Available KV cache memory: 63.0 GiB",
         "Extended KV cache to 31000 blocks (61.50 GiB).",
         "GPU KV cache size: 496,000 tokens, Maximum concurrency for 4,096 tokens per request: 121.09x",
     )
     found = read_capacity(log)
     assert (found.kv_cache_gib, found.max_concurrency, found.compile_cache) == (61.5, 121.09, "warm")
+    assert (found.attention_backend, found.kernels) == ("FLASH_ATTN", {"moe": "TritonExperts"})
 
 
 TRIED = (

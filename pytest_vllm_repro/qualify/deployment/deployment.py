@@ -151,10 +151,10 @@ def read_deployment(
     host = HostPaths(stated, files)
     deployment.paths, deployment.missing, deployment.files = host.mounts, host.missing, host.files
     named, options = _with_config(*_model_and_options(stated.command), host, deployment)
-    if not (model or named):
+    if not (model or named or stated.command[:1] == ["--config"]):
         raise BadInput(f"{stated.name} names no model. Give it with --model.")
     deployment.model = os.path.abspath(model) if model and os.path.exists(model) else model or ""
-    deployment.model = deployment.model or host.model(known(named, "the model"))
+    deployment.model = deployment.model or (host.model(known(named, "the model")) if named else "")
     _take_options(options, deployment, stated, host)
     _check_is_alone(deployment.flags)
     if deployment.switched_off:

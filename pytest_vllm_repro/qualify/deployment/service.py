@@ -10,8 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, refusal, why_unknown
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.support.reading import Limits, in_units
-from pytest_vllm_repro.support.reading import read_text as read_text
+from pytest_vllm_repro.support.reading import Limits, in_units, read_text
 from pytest_vllm_repro.support.redact import learn_secrets_in
 
 TEXT_LIMITS = Limits(size=256 << 10)
