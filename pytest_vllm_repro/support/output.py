@@ -58,7 +58,8 @@ class _Redacting:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(redact(text))
+        encoding = self._stream.encoding or "utf-8"  # A terminal in the C locale takes only ASCII.
+        self._stream.write(redact(text).encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

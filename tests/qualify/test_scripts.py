@@ -89,6 +89,11 @@ def test_what_was_assumed_is_said(read_files, monkeypatch):
 REFUSED = {
     "nvidia-smi || export VLLM_A=1\nSERVE": "a condition on line 1 sets VLLM_A",
     "nvidia-smi && export VLLM_A\nVLLM_A=1\nSERVE": "a condition on line 1 sets VLLM_A",
+    "setenv VLLM_A 1\nSERVE": "line 1 may set a variable",
+    "set VLLM_A=1\nSERVE": "line 1 sets a variable as another shell",
+    "serve:\n\tSERVE": "line 1 may set a variable",
+    "#!/usr/bin/fish\nSERVE": "not a Bash script",
+    "SERVE \u2013seed 1": "typographic dash",
     "A=(); grep -q x y && A+=(--enforce-eager)\nSERVE ${A[@]}": "a condition on line 1 sets A",
     "source absent.env\nSERVE": "line 1 reads a file of settings, but this host lacks",
     "export $(grep -v '^#' .env | xargs)\nSERVE": "line 1 sets variables whose names are not known",

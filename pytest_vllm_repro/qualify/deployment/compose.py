@@ -110,7 +110,7 @@ class _Project:
 
     def _filled(self, data: Any) -> Any:
         """Return `data` with the project's variables filled in."""
-        self._context.spend(0.02)
+        self._context.spend(0.02, size=len(data) if isinstance(data, str) else 0)
         if isinstance(data, Replacing):
             return Replacing(self._filled(data.value))
         if isinstance(data, dict):

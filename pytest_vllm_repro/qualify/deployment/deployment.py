@@ -56,6 +56,7 @@ _SITE_VARIABLES = re.compile(
 _ONLY_PLACES = re.compile(r"(?i)\w*(?:_proxy|_home|tmpdir|cache(?:_dir|_root)?|log_(?:dir|file))")
 _JOINS_OTHER_SERVERS = re.compile(r"kv_producer|kv_consumer|Nixl|P2p|MooncakeConnector|MoRIIO")
 _NAME_NO_FILES = ("served_model_name", "disable_access_log_for_endpoints", "ignore_patterns")
+_TYPOGRAPHIC = re.compile("^[\u2013\u2014\u2018\u201c\xa0]|\xa0(?:-|$)|^-[\\w-]+\xa0")
 _MOST_WORDS = 2000
 
 
@@ -142,6 +143,7 @@ def read_deployment(
     stated = read_service(source, service, context)
     if len(stated.command) + len(stated.env) > _MOST_WORDS:
         raise BadInput(f"{stated.name} has over {_MOST_WORDS:,} arguments and variables, which is the limit.")
+    context.spend(size=sum(map(len, [*stated.command, *stated.env.values()])))
     learn_secrets({name: value for name, value in stated.env.items() if not is_unknown(value)})
     redact_words(word for word in stated.command if not is_unknown(word))
     deployment = Deployment(
@@ -177,6 +179,10 @@ def _model_and_options(words: list[str]) -> tuple[str, list[Option]]:
     models: dict[str, str] = {}
     kept: list[str] = []
     last = Option("", (), ())
+    if pasted := next(filter(_TYPOGRAPHIC.search, words), None):
+        raise BadInput(
+            f"{with_reasons(redact(pasted))!a} has a typographic dash, quote or space. Type it again."
+        )
     for option in split_options(words):
         word = option.words[0]
         if joined := next(filter(None, (re.match(r"(--[\w-]+)\s", word) for word in option.words)), None):

@@ -196,6 +196,11 @@ def _from_shell(service: Service, args: list[str]) -> list[Service]:
         return _from_file(service, rest[0], rest[1:], prologue)
     if not re.search(r"(?i)vllm|\.sh\b|\$", rest[0]):
         return []
+    if any(word.startswith("--") and word[2:] for word in rest[1:]) and not re.search(
+        r"\$\{?[@*\d]", rest[0]
+    ):
+        note = "the options after the script of `sh -c`, which the shell does not pass on"
+        service = replace(service, left_out=[*service.left_out, note])
     name = f"the script in {service.where}"
     return servers_in(prologue + rest[0], name, service, "".join(rest[1:2]) or "sh", rest[2:])
 

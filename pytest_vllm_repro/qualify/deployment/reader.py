@@ -56,15 +56,14 @@ def read_service(source: str, wanted: str | None, context: Context) -> Service:
 def _servers_in_file(given: Path, context: Context) -> list[Service]:
     data, path = read_bytes(given, _LOG_LIMITS), given.absolute()
     # A log may hold any bytes, so it is recognised before the stricter reading of the other kinds.
-    text = webencodings.decode(data, "utf-8")[0]
-    is_yaml = bool(_YAML_START.match(text, 0, USUAL.size) or path.suffix in (".yml", ".yaml"))
+    text = webencodings.decode(data, "utf-8")[0].replace("\xa0", " ")
+    is_yaml = bool(_YAML_START.match(text, 0, TEXT_LIMITS.size) or path.suffix in (".yml", ".yaml"))
     if not re.search(r"(?m)^(?:services|kind):", text[: USUAL.size]) and is_log(text):
         return _followed(logged_services(text, path, context))
     text = decoded(data, given, USUAL if is_yaml else TEXT_LIMITS)
-    services = list(_in_yaml(text, path, context)) if is_yaml else []
-    learn_secrets_in(text)
     if is_yaml:
-        return _followed(services)
+        return _followed(_in_yaml(text, path, context))
+    learn_secrets_in(text)
     if IS_A_UNIT.match(text) or path.suffix == ".service":
         return _followed(systemd_services(text, path, context))
     return servers_in(text, "", Service(context, path.parent, inherits_env=True), str(path), None)
@@ -122,6 +121,7 @@ def _in_yaml(text: str, path: Path, context: Context) -> Iterator[Service]:
         if "services" in document or "include" in document:
             yield from compose_services(document, path, context)
         elif _is_config(document):
+            context.spend(size=len(text))
             words = ["serve", "--config", str(path)]
             yield Service(context, path.parent, entrypoint=["vllm"], command=words, written={str(path): text})
         elif len(documents) == 1:

@@ -64,7 +64,7 @@ class Context:
         """Return the text of a file that the deployment names, and learn its secrets."""
         text = read_text(path, limits)
         self.spend(20 + len(text) / 500)
-        learn_secrets_in(text)
+        learn_secrets_in(text[: TEXT_LIMITS.size])
         return text
 
 

@@ -12,6 +12,7 @@ from pytest_vllm_repro.qualify.deployment.shell.state import Ends, State, ending
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, unknown, why_unknown
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+ENGINE_VARIABLE = re.compile(r"(?:^|:)(?:VLLM|NCCL|CUDA|HIP|(?:PY)?TORCH|TRITON|HF)_[A-Z\d_]+(?:=|$)")
 
 
 class Call(NamedTuple):
@@ -53,6 +54,8 @@ def _set(call: Call) -> Ends:
     state, words = call.state, list(call.args)
     if any(map(is_unknown, words[:1])):
         return call.doubting("sets options that are not known")
+    if "--" not in words and any(map(ENGINE_VARIABLE.search, words)):
+        return call.doubting("sets a variable as another shell than Bash does")
     while words and words[0].startswith(("-", "+")):
         if (word := words.pop(0)) == "--":
             return Ends(replace(state, arguments=tuple(words)))
@@ -141,7 +144,10 @@ def _find_program(call: Call) -> Ends:
 
 
 BUILTINS: dict[str, Callable[[Call], Ends]] = {
-    **dict.fromkeys(": true trap ulimit umask sleep mkdir chmod disown".split(), _succeed),
+    **dict.fromkeys(": true ulimit umask sleep mkdir chmod disown".split(), _succeed),
+    "trap": lambda call: (
+        call.doubting("runs before every command") if "DEBUG" in call.args else _succeed(call)
+    ),
     "false": lambda call: Ends(failure=call.state),
     "shopt": lambda call: (
         call.doubting("turns on aliases") if "expand_aliases" in call.args else _succeed(call)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from pytest_vllm_repro.qualify.deployment.service import Service, not_set
-from pytest_vllm_repro.qualify.deployment.shell.builtins import NAME, Call
+from pytest_vllm_repro.qualify.deployment.service import TEXT_LIMITS, Service, not_set
+from pytest_vllm_repro.qualify.deployment.shell.builtins import ENGINE_VARIABLE, NAME, Call
 from pytest_vllm_repro.qualify.deployment.shell.state import Ends, State, Value, items_of
 from pytest_vllm_repro.qualify.deployment.shell.words import Expander
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, unknown, why_unknown
@@ -19,9 +19,8 @@ from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, unknown, wh
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^]]*\])?(\+?)=", re.ASCII)
-_ONLY_READ = (
-    "ls head tail grep egrep wc stat diff sha256sum md5sum chown file less more xargs cut sort".split()
-)
+_ONLY_READ = """ls head tail grep egrep wc stat diff sha256sum md5sum chown file less more xargs cut sort
+    printenv logger""".split()
 _SETTINGS_FILE = re.compile(r"(?:.*=)?(.*(?:\.(?:ya?ml|env|conf|cfg|sh)|\.env\.\w+))")
 
 
@@ -164,12 +163,24 @@ def service_for(call: Call) -> Service:
     )
 
 
+def may_set_variables(call: Call) -> bool:
+    """Whether a command that is not followed names an engine's variable, or is a line of another language."""
+    is_foreign = re.fullmatch(r"\[\w.*\]|[\w.-]+:|@\w+", call.name)
+    words = [] if posixpath.basename(call.name) in _ONLY_READ else [call.name, *call.args]
+    return bool(is_foreign) or any(map(ENGINE_VARIABLE.search, words))
+
+
 def pass_over(call: Call) -> State:
     """Return the state after a program that is not followed. It may change a settings file that it names."""
     name = posixpath.basename(call.name)
     named = [] if name in _ONLY_READ else call.args
     if name in ("cp", "ln", "install") and named:
         named = [named[-1], *(posixpath.join(named[-1], posixpath.basename(word)) for word in named[:-1])]
+    # A script beside this one may write any file whose name it holds.
+    for script in (word for word in [call.name, *named[:1]] if word.endswith((".sh", ".py"))):
+        file = call.service.on_this_host(script)
+        if file and os.path.isfile(file) and os.path.getsize(file) <= TEXT_LIMITS.size:
+            named = [*named, *re.findall(r"[\w./-]+", call.service.text_of(script) or "")]
     paths = (found[1] for word in named if len(word) < 500 and (found := _SETTINGS_FILE.fullmatch(word)))
     changed = {
         call.service.absolute(path): unknown(f"`{name}` on {call.where} may change it") for path in paths

@@ -46,8 +46,7 @@ def servers_in_script(
 
 class _Interpreter:
     def __init__(self, service: Service, follow: Follow, text: str, name: str) -> None:
-        service.context.spend(len(text) / 50, size=len(text))
-        self.script = Script(text, name)
+        self.script = _parsed(text, name, service)
         self.servers: list[Service] = []
         self._service, self._follow = service, follow
         self._jumps: dict[str, list[Ends]] = {}
@@ -207,6 +206,8 @@ class _Interpreter:
         if opening == "((":
             result = expander.arithmetic(node.start_byte + 2, node.end_byte - 2)
             return ending(expander.state, None if result is None else result != 0)
+        if not re.match(r"\[\[?\s", self.script.source(node)):  # A section's heading, as in `[program:vllm]`.
+            raise self.script.unreadable(node.start_byte)
         is_double = opening == "[["
         expander.may_be_unset = lambda name: True
         start, end = node.start_byte + 1 + is_double, node.end_byte - 1 - is_double
@@ -315,9 +316,9 @@ class _Interpreter:
 
         return self._with_redirects([*own, *redirects], expander.state, call)
 
-    def _call(self, call: Call, node: Node) -> Ends:
+    def _call(self, call: Call, node: Node, *, finds_functions: bool = True) -> Ends:
         name, args, state = call.name, call.args, call.state
-        if name in state.functions:
+        if finds_functions and name in state.functions:
             return self._function(call)
         match name:
             case "exit" | "return" | "break" | "continue":
@@ -329,7 +330,9 @@ class _Interpreter:
             case "command" if args[:1] in (["-v"], ["-V"]):
                 return BUILTINS["which"](call)
             case "exec" | "command" | "builtin" | "time" | "$" if args and not args[0].startswith("-"):
-                ends = self._call(call._replace(name=args[0], args=args[1:]), node)
+                ends = self._call(
+                    call._replace(name=args[0], args=args[1:]), node, finds_functions=name in ("time", "$")
+                )
                 if name != "exec":
                     return ends
                 self._jumps.get("exit", []).append(ends)
@@ -352,9 +355,7 @@ class _Interpreter:
 
     @contextmanager
     def _reading(self, script: Script | str, name: str = "", *, in_eval: bool = False) -> Iterator[None]:
-        if isinstance(script, str):
-            self._service.context.spend(10 + len(script) / 50, size=len(script))
-            script = Script(script, name)
+        script = _parsed(script, name, self._service) if isinstance(script, str) else script
         outer, self.script, self._in_eval = (self.script, self._in_eval), script, in_eval
         try:
             yield
@@ -399,6 +400,8 @@ class _Interpreter:
         if not (servers := self._follow(commands.service_for(call))):
             if self._in_eval and is_unknown(call.name):
                 return call.doubting(f"runs text that is not known, since {why_unknown(call.name)}")
+            if commands.may_set_variables(call):
+                return call.doubting("may set a variable in a way that is not followed")
             return ending(commands.pass_over(call), None)
         if call.state.doubt:
             raise refusal(
@@ -407,6 +410,13 @@ class _Interpreter:
             )
         self.servers += servers
         return ending(call.state.printing(call.computed), None)
+
+
+def _parsed(text: str, name: str, service: Service) -> Script:
+    service.context.spend(5 + len(text) / 50 + sum(map(text.count, "\n;&|(")) / 2, size=len(text))
+    if (shebang := re.match(r"#!.*", text)) and not re.search(r"\b(?:ba|da|a|k|z)?sh\b", shebang[0]):
+        raise refusal(f"{name or 'it'} is not a Bash script", "Give the server's command alone")
+    return Script(text, name)
 
 
 def _field(node: Node, name: str) -> Node:

@@ -224,7 +224,9 @@ class Expander:
             return self._braced(found, end, is_quoted)
         if found := _SHORT_FORM.match(text, start, end):
             value = self._required(found[1], self.value(found[1], self.script.where(start)), start)
-            items = items_of(value) if found[1] in "@*" else items_of(value)[:1]
+            items = items_of(value)
+            if items[1:] and found[1] not in "@*":  # Bash takes an array's first item, and zsh all.
+                items = (self._computed(start),)
             return _pieces(items, kind, found[1] == "*"), found.end()
         if text[start] == "`" or text.startswith(("$(", "${", "$["), start):
             raise self.script.unreadable(start)
