@@ -91,7 +91,7 @@ REFUSED = {
     "nvidia-smi && export VLLM_A\nVLLM_A=1\nSERVE": "a condition on line 1 sets VLLM_A",
     "setenv VLLM_A 1\nSERVE": "line 1 may set a variable",
     "set VLLM_A=1\nSERVE": "line 1 sets a variable as another shell",
-    "serve:\n\tSERVE": "line 1 may set a variable",
+    "A=1\nserve:\n\tSERVE": "line 2 may set a variable",
     "#!/usr/bin/fish\nSERVE": "not a Bash script",
     "SERVE \u2013seed 1": "typographic dash",
     "A=(); grep -q x y && A+=(--enforce-eager)\nSERVE ${A[@]}": "a condition on line 1 sets A",
