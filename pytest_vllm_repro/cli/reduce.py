@@ -23,6 +23,8 @@ _EARLY_ENDINGS = {
     "interrupted": "Interrupted, so it may shrink further: run reduce on the new case.",
 }
 
+_FLAKY_TRIALS = 10
+
 
 def reduce(
     case: shared.Case,
@@ -37,7 +39,9 @@ def reduce(
         int,
         typer.Option(min=1, metavar="SECONDS", help="Time for shrinking, after the test's own first run."),
     ] = 1800,
-    trials: Annotated[int, typer.Option(min=1, help="Runs of each candidate, for a flaky bug.")] = 1,
+    trials: Annotated[
+        int | None, typer.Option(min=1, help="Runs of each candidate: 1, or 10 for a flaky bug.")
+    ] = None,
     cold: Annotated[bool, typer.Option("--cold", help="Never use warm starts.")] = False,
     start_timeout: shared.StartTimeout = None,
     hang_timeout: shared.HangTimeout = None,
@@ -56,7 +60,9 @@ def reduce(
         chosen = choose_test(case, [spec], Path(scratch), options, host)
         bug = _bug_of(chosen)
         folder = new_folder(out, f"reduced-{bug.id}")
-        session = ReductionSession(chosen, bug, spec, trials, folder, fixed_spec)
+        # With one run, a flaky bug's misses would make settings look necessary.
+        repeats = trials or (_FLAKY_TRIALS if bug.flaky else 1)
+        session = ReductionSession(chosen, bug, spec, repeats, folder, fixed_spec)
         say("Each line is one run. Ctrl-C keeps the smallest case so far.")
         reduction = session.run(budget, allow_warm=not cold)
     if as_json:

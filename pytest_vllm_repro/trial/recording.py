@@ -132,6 +132,5 @@ def _notes(trial: Trial) -> list[str]:
         notes += [*trial.opened.notes, *trial.opened.launcher.lease.notes]
         if ignored := ignored_variables(joins_ray=isinstance(trial.opened, RemoteEngines)):
             notes.append(f"not passed on from the caller's environment: {', '.join(ignored)}")
-    if modules := trial.simulator_report.stand_ins:
-        notes.append(f"computed by the simulator, so their launches were not checked: {', '.join(modules)}")
+    notes += trial.simulator_report.notes
     return list(dict.fromkeys(notes))

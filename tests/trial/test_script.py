@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from tests.standin import add_package, make_build, replay
+
 HEADER = """
 import httpx, math, threading
 from pytest_vllm_repro import Garbage, Leak, Load, assert_memory_released, assert_no_garbage, assert_no_leak
@@ -198,3 +200,16 @@ def test_it(vllm_serve):
     files = (path for path in script.folder.rglob("*") if path.is_file())
     assert [path.name for path in files if b"s3cr3t" in path.read_bytes()] == []
     assert script(**env)[0] == 1
+
+
+def test_a_ray_cluster_is_started_and_watched(run_cases, tmp_path):
+    build = make_build(tmp_path / "build", OLD)
+    add_package(next(build.glob("lib/*/site-packages")), "ray", "2.54.1")
+    source = """
+        @pytest.mark.gpu(count=2, cpu=True)
+        @pytest.mark.bug(BUG)
+        def test_it(vllm_serve, vllm_cluster):
+            vllm_serve(MODEL, cluster=vllm_cluster(2), env={"STANDIN_START": "ray"}).complete("crash")
+    """
+    done = replay(run_cases(source, f"--vllm={build}", builds=()).evidence("test_it"), build)
+    assert (done.returncode, "Verdict: reproduced" in done.stdout) == (1, True), done
