@@ -8,6 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build, digest
+from pytest_vllm_repro.builds.cache.entry import CacheEntry
 from pytest_vllm_repro.builds.installer.extras import ensure_extras
 from pytest_vllm_repro.builds.toolkit import toolkit_env, toolkit_problems
 from pytest_vllm_repro.hardware.leases.lease import Lease
@@ -132,6 +133,7 @@ class Launcher:
             / "models"
             / digest({name: sha256(data).hexdigest() for name, data in contents.items()})
         )
+        CacheEntry(lasting).hold()
         for name, data in contents.items():
             if not (lasting / name).exists():
                 replace_file(lasting / name, data)

@@ -33,9 +33,9 @@ def prune(names: Sequence[str], unused_days: float, *, dry_run: bool) -> Pruned:
     else:
         before = cache.cache_size(meter)
         removed = [build for build in chosen if cache.remove(build.entry)]
-        for extras in [] if names else entries("extras"):
-            if _days(cache.last_used(extras)) >= unused_days:
-                cache.remove(extras)
+        for entry in [] if names else [*entries("extras"), *entries("models")]:
+            if _days(cache.last_used(entry)) >= unused_days:
+                cache.remove(entry)
         cache.sweep_downloads()
         freed = max(before - cache.cache_size(), 0)
     return Pruned(removed, [build for build in chosen if build not in removed], freed)
