@@ -134,7 +134,7 @@ def check_parser_names(args: Any) -> None:
             args.enable_auto_tool_choice = bool(args.tool_call_parser)
             server.validate_api_server_args(args)
             return
-    if args.tool_call_parser or getattr(args, "reasoning_parser", None):
+    if any(vars(args).get(name) for name in ("tool_call_parser", "reasoning_parser")):
         raise ImportError(f"none of {', '.join(SERVER_MODULES)} has validate_api_server_args")
 
 
