@@ -61,7 +61,7 @@ def start(release, cards, model, flags, results, env=None, warm=False):
             run.log = "".join(server.running.log.read_text() for server in trial.engines.servers)
 
     def keep_measuring():
-        while not done.wait(3):
+        while not done.wait(10):
             run.measure()
 
     threading.Thread(target=keep_measuring, daemon=True).start()

@@ -66,6 +66,46 @@ def test_as_reported(vllm_serve):
     assert_drafts(engine, 3)
 
 
+@pytest.mark.gpu(vendor="nvidia", capability="==12.0", memory_gib=90)
+@pytest.mark.bug(BUG)
+def test_at_full_size(vllm_serve):
+    """The report's Qwen3.5-122B-A10B in NVFP4 and its flags, with torch.compile and CUDA graphs."""
+    nvfp4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
+    scheme = {"targets": ["Linear"], "weights": nvfp4, "input_activations": {**nvfp4, "dynamic": "local"}}
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+    model = models.full_size(
+        models.qwen3_5_moe().config,
+        num_hidden_layers=48,
+        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 12,
+        hidden_size=3072,
+        num_attention_heads=32,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=1024,
+        shared_expert_intermediate_size=1024,
+        vocab_size=248320,
+        max_position_embeddings=262144,
+        vision_config={**tower, "out_hidden_size": 3072, "deepstack_visual_indexes": []},
+        quantization_config={
+            "quant_method": "compressed-tensors",
+            "format": "nvfp4-pack-quantized",
+            "config_groups": {"group_0": scheme},
+            "ignore": ["lm_head", "re:.*(visual|linear_attn|mtp).*", "re:.*(mlp.gate|shared_expert_gate)$"],
+        },
+    )
+    engine = vllm_serve(
+        model,
+        speculative_config=mtp(3, "qwen3_next_mtp"),
+        kv_cache_dtype="fp8_e4m3",
+        enable_prefix_caching=True,
+        reasoning_parser="qwen3",
+        max_num_seqs=6,
+        # vLLM's own NVFP4 kernels take the place of FlashInfer's, which would first be compiled for hours.
+        env={"VLLM_USE_FLASHINFER_MOE_FP4": "0", "VLLM_NVFP4_GEMM_BACKEND": "cutlass"},
+    )
+    assert_drafts(engine, 3)
+
+
 @ANY_GPU
 @pytest.mark.workaround(BUG, "Set num_speculative_tokens to 1")
 def test_one_draft_token(vllm_serve):

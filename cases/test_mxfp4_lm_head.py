@@ -91,6 +91,38 @@ def test_whole_vocabulary_on_two_gpus(vllm_serve, vllm_cluster):
     assert serve_on_marlin(vllm_serve, "Linear", "lm_head", flags=flags, vocab_size=201088) < 1.0
 
 
+@QUANTISED_HEAD
+@pytest.mark.gpu(count=2, vendor="nvidia", capability="==12.1")
+@pytest.mark.bug(BUG, affects=">=0.20,<0.24")
+def test_at_full_size(vllm_serve, vllm_cluster):
+    """gpt-oss-120b's shapes on two GB10s. Upstream quantises Mixtral's head, and not that of gpt-oss."""
+    model = models.full_size(
+        models.llama().config,
+        architectures=["MixtralForCausalLM"],
+        model_type="mixtral",
+        num_hidden_layers=36,
+        hidden_size=2880,
+        intermediate_size=3072,  # vLLM pads gpt-oss's 2880 for its kernels.
+        num_local_experts=128,
+        num_experts_per_tok=4,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        vocab_size=201088,
+        max_position_embeddings=131072,
+        quantization_config={**models.mxfp4("Linear", "lm_head"), "ignore": ["re:.*gate$"]},
+    )
+    engine = vllm_serve(
+        model,
+        tensor_parallel_size=2,
+        cluster=vllm_cluster(nodes=2),
+        attention_backend="FLASHINFER",
+        kv_cache_dtype="fp8",
+        env={"VLLM_DISABLED_KERNELS": "FlashInferMxFp4LinearKernel,HummingMxFp4LinearKernel"},
+    )
+    assert "Using MarlinMxFp4LinearKernel" in engine.log or "leveraging the Marlin kernel" in engine.log
+    assert engine.complete("Hello", max_tokens=4).status_code == 200
+
+
 @FORK
 @pytest.mark.gpu(count=2, vendor="nvidia", capability="==12.1")
 @pytest.mark.bug(BUG)

@@ -76,3 +76,32 @@ def test_four_nodes_as_reported(vllm_serve, vllm_cluster):
     model, batch = models.llama(num_hidden_layers=32), {"max_num_batched_tokens": 512, "max_num_seqs": 4}
     engine = vllm_serve(model, pipeline_parallel_size=4, cluster=vllm_cluster(nodes=4), **batch)
     assert engine.complete("Hello", max_tokens=4).status_code == 200
+
+
+@pytest.mark.bug(BUG)
+@pytest.mark.gpu(count=16, vendor="nvidia", capability="==8.0")
+def test_at_full_size(vllm_serve, vllm_cluster):
+    """The report's Llama-2-7b and flags on four nodes of four A30s, with the first two nodes swapped."""
+    llama_2_7b = models.full_size(
+        MODEL.config,
+        torch_dtype="float16",
+        num_hidden_layers=32,
+        hidden_size=4096,
+        intermediate_size=11008,
+        num_attention_heads=32,
+        num_key_value_heads=32,
+        head_dim=128,
+        vocab_size=32000,
+        max_position_embeddings=4096,
+    )
+    order = [*range(4, 8), *range(4), *range(8, 16)]
+    engine = vllm_serve(
+        llama_2_7b,
+        tensor_parallel_size=4,
+        pipeline_parallel_size=4,
+        enforce_eager=True,
+        attention_backend="FLASH_ATTN",
+        cluster=vllm_cluster(nodes=4),
+        env={"VLLM_RAY_BUNDLE_INDICES": ",".join(map(str, order))},
+    )
+    assert engine.complete("Hello", max_tokens=4).status_code == 200

@@ -24,8 +24,10 @@ SELECTED_ON = {
     "test_modelopt_mixed_ampere.py": AMPERE,
     "test_mtp_flashinfer.py": ONE_NVIDIA,
     "test_mtp_flashinfer.py::test_as_reported": "RTX-PRO-6000",
+    "test_mtp_flashinfer.py::test_at_full_size": "RTX-PRO-6000",
     "test_mxfp4_lm_head.py": ONE_NVIDIA,
     "test_mxfp4_lm_head.py::test_as_reported": "",
+    "test_mxfp4_lm_head.py::test_at_full_size": "",
     "test_mxfp4_lm_head.py::test_head_not_quantised": "",
     "test_mxfp4_lm_head.py::test_one_gpu": "GB10",
     "test_mxfp4_lm_head.py::test_whole_vocabulary_on_two_gpus": "4xA30",
@@ -34,6 +36,7 @@ SELECTED_ON = {
     "test_nvfp4_exclamation.py": SM_12X,
     "test_pp_eager_cpu.py": "",
     "test_ray_pp.py": TWO_GPUS,
+    "test_ray_pp.py::test_at_full_size": "",
     "test_stop_token_out_of_vocab.py::test_stop_token_beyond_vocabulary": "",
     "test_stop_token_out_of_vocab.py::test_stop_token_beyond_gpu_memory": ONE_NVIDIA,
 }
