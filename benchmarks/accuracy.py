@@ -73,8 +73,17 @@ def table(replays):
 def summary(replays):
     error = error_of(replays.values())
     return (
-        f"{error.launches} launches: weights within {error.weights:.1%}, "
-        f"KV cache within {error.kv_mean:.1%} on average and {error.kv_worst:.1%} at worst"
+        f"{error.launches} launches, weights are within {error.weights:.1%}, and the "
+        f"KV cache is within {error.kv_mean:.1%} on average and {error.kv_worst:.1%} at worst"
+    )
+
+
+def report(replays):
+    unfitted = {name: replay for name, replay in replays.items() if not LAUNCHES[name].get("fitted")}
+    return (
+        f"Over all {summary(replays)}.\n"
+        f"Over the {summary(unfitted)}. No constant of a card was fitted to those; the others have a star.\n\n"
+        f"{table(replays)}"
     )
 
 
@@ -87,7 +96,4 @@ if __name__ == "__main__":
         parser.error(f"there is no launch {', '.join(unknown)}; name one of {', '.join(LAUNCHES)}")
     for name in [] if options.stored else options.names or LAUNCHES:
         store(name, replay(LAUNCHES[name], Path("vllm-results", "accuracy", name)))
-    stored = read_replays()
-    print(table(stored), f"All {summary(stored)}.", sep="\n\n")
-    if unfitted := {name: replay for name, replay in stored.items() if not LAUNCHES[name].get("fitted")}:
-        print(f"Without those that constants were taken from (*), {summary(unfitted)}.")
+    print(report(read_replays()))
