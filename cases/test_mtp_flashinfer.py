@@ -72,7 +72,7 @@ def test_at_full_size(vllm_serve):
     """The report's Qwen3.5-122B-A10B in NVFP4 and its flags, with torch.compile and CUDA graphs."""
     nvfp4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
     scheme = {"targets": ["Linear"], "weights": nvfp4, "input_activations": {**nvfp4, "dynamic": "local"}}
-    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
     model = models.full_size(
         models.qwen3_5_moe().config,
         num_hidden_layers=48,

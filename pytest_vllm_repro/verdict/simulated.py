@@ -7,6 +7,7 @@ from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 
 _ABOUT_REPLIES = (FaultKind.BODY, FaultKind.GARBAGE, FaultKind.CHANGED)
+_STRAY_ACCESSES = ("SIGSEGV", "SIGBUS")
 _TIMEOUT = re.compile(r"Timeout|timed out")
 # A frame of the simulator, or of Triton's compiler or launcher, in a dump of stacks.
 _AT_WORK = re.compile(r"(simulator|triton/(runtime|compiler|backends))/[\w/]+\.py")
@@ -32,6 +33,8 @@ def on_simulated_cards(judgement: Judgement, report: Report, *, needs_values: bo
         doubt = "The simulation may only have been slow. Allow it more time, or use a real card."
     elif _began_in_simulator(fault):
         doubt = "This began in the simulator's own code, so it says nothing about vLLM. Use a real card."
+    elif _is_untraced_stray_access(fault):
+        doubt = "No Python stack shows whether this was vLLM's code or the simulator's. Use a real card."
     elif untrue and _may_rest_on_values(fault):
         doubt = (
             f"This may rest on untrue values, since {untrue}. "
@@ -52,6 +55,15 @@ def _may_rest_on_values(fault: Fault) -> bool:
 def _began_in_simulator(fault: Fault) -> bool:
     innermost = fault.cause.frames[-1:] if fault.cause else ()
     return any("vllm_repro_simulator/" in each.file and each.function not in _HANDS_ON for each in innermost)
+
+
+def _is_untraced_stray_access(fault: Fault) -> bool:
+    cause = fault.cause
+    return bool(
+        cause
+        and cause.exception in _STRAY_ACCESSES
+        and not any(frame.file.endswith(".py") for frame in cause.frames)
+    )
 
 
 def _may_be_slowness(judgement: Judgement, fault: Fault, stacks: str) -> bool:

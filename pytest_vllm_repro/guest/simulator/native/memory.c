@@ -169,13 +169,29 @@ int simulator_is_mapped(const void *address, size_t size) {
 }
 
 /* Zeroing gives whole pages back, so that a KV cache costs only the blocks that are written. */
-void fill_memory(void *address, int value, size_t size) {
+static void fill_memory(void *address, int value, size_t size) {
     char *start = address, *end = start + size;
     char *first = (char *)round_up((uint64_t)start, SMALL_PAGE), *last = end - (uint64_t)end % SMALL_PAGE;
     int is_ours = (uint64_t)address - ARENA < ARENA_SIZE;
     if (value || size < HOST_PAGE || !is_ours || madvise(first, last - first, MADV_DONTNEED)) first = last = end;
     memset(start, value, first - start);
     memset(last, value, end - last);
+}
+
+/* A KV cache that grows has gaps in it. Returns whether this is a card's memory, and not the host's. */
+int zero_what_is_mapped(void *address, size_t size) {
+    uint64_t start = (uint64_t)address, end = start + size;
+    int is_on_card = start - ARENA < ARENA_SIZE;
+    if (!is_on_card) return memset(address, 0, size), 0;
+    pthread_mutex_lock(&lock);
+    for (size_t place = first_ending_after(start); place < allocation_count && allocations[place].range.start < end; place++) {
+        Range part = allocations[place].range;
+        uint64_t first = part.start > start ? part.start : start;
+        fill_memory((void *)first, 0, (part.end < end ? part.end : end) - first);
+        is_on_card &= allocations[place].device != PINNED;
+    }
+    pthread_mutex_unlock(&lock);
+    return is_on_card;
 }
 
 typedef struct { void *to; const void *from; size_t size; int value; } Transfer;

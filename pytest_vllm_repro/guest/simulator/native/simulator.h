@@ -52,7 +52,7 @@ int create_context(void);
 int simulator_load_libraries(void);
 size_t memory_used(int physical);
 int simulator_is_mapped(const void *address, size_t size);
-void fill_memory(void *address, int value, size_t size);
+int zero_what_is_mapped(void *address, size_t size);
 int copy_memory(void *to, const void *from, size_t size, void *stream);
 int set_memory(void *address, int value, size_t size, void *stream);
 

@@ -51,10 +51,8 @@ void simulator_give_values(const void *address, size_t size) {
 }
 
 void simulator_drop_values(void *address, size_t size) {
-    Range range = {(uint64_t)address, (uint64_t)address + size}, known = overlap(address, size), allocation;
-    int device;
+    Range range = {(uint64_t)address, (uint64_t)address + size}, known = overlap(address, size);
     if (!size || (known.start <= range.start && range.end <= known.end)) return;
-    fill_memory(address, 0, size);
     /* The host writes to its own memory unseen, so a mark there could never be taken back. */
-    if (find_allocation(address, &allocation, &device) && device != PINNED) mark(range, 1);
+    if (zero_what_is_mapped(address, size)) mark(range, 1);
 }

@@ -96,7 +96,8 @@ def _replay(graph: int, place: int) -> int:
     try:
         with errors_are_gaps(f"{work.kernel} in a CUDA graph"), torch._C.DisableTorchFunction():
             for operand in (*work.reads, *work.writes):
-                if not native.simulator_is_mapped(operand.address, operand.size):
+                # Only its start counts, since a KV cache that grows is mapped in parts.
+                if not native.simulator_is_mapped(operand.address, min(operand.size, 1)):
                     raise IllegalAccess("its memory was freed after the capture")
             _run(work)
     except DeviceFault as fault:
