@@ -83,8 +83,10 @@ def attend(queries: Tensor, bounds: Tensor, keys: Keys, scoring: Scoring, out: T
         at_once = max(_MOST_SCORES // max(len(members) * length * queries.shape[1], 1), 1)
         for part in torch.arange(count).split(at_once):
             tokens = checked(bounds[sequences, None] + part, len(queries), "query")
-            distance = (part + length - count)[:, None] - torch.arange(length)
-            mixed, log_sums[tokens] = _mix(queries[tokens].float(), own_keys, own_values, distance, scoring)
+            reach = max(int(part[-1]) + length - count + 1, 0) if scoring.causal else length
+            distance = (part + length - count)[:, None] - torch.arange(reach)
+            seen = own_keys[:, :reach], own_values[:, :reach]
+            mixed, log_sums[tokens] = _mix(queries[tokens].float(), *seen, distance, scoring)
             out[tokens] = mixed.to(out.dtype)
     return log_sums
 
@@ -93,15 +95,35 @@ def _mix(
     queries: Tensor, keys: Tensor, values: Tensor, distance: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """`distance` says how far each key lies behind each query."""
-    groups = keys.shape[2]
-    scores = torch.einsum("bqghd,bkgd->bghqk", queries.unflatten(2, (groups, -1)), keys) * scoring.scale
+    behind, ahead = (math.inf if side < 0 else side for side in scoring.window)
+    is_hidden = (distance > behind) | (-distance > (0 if scoring.causal else ahead))
+    queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
+    is_plain = scoring.soft_cap <= 0 and keys.shape == values.shape and not is_hidden.all(-1).any()
+    mixed, log_sums = (_fused if is_plain else _step_by_step)(queries, keys, values, is_hidden, scoring)
+    if scoring.sinks is not None:
+        with_sinks = torch.logaddexp(log_sums, scoring.sinks.float().view(-1, 1))
+        mixed, log_sums = mixed * (log_sums - with_sinks).exp()[..., None], with_sinks
+    return mixed.transpose(1, 2) * scoring.output_scale, log_sums.transpose(1, 2)
+
+
+def _fused(
+    queries: Tensor, keys: Tensor, values: Tensor, is_hidden: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """torch's own kernel is many times faster, but it has no soft cap and needs a key for each query."""
+    mask = torch.zeros(is_hidden.shape, dtype=queries.dtype).masked_fill_(is_hidden, -math.inf)
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    mixed, log_sums = attention(queries, keys, values, attn_mask=mask, scale=scoring.scale)
+    return mixed, log_sums
+
+
+def _step_by_step(
+    queries: Tensor, keys: Tensor, values: Tensor, is_hidden: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    scores = (
+        torch.einsum("bghqd,bgkd->bghqk", queries.unflatten(1, (keys.shape[1], -1)), keys) * scoring.scale
+    )
     if scoring.soft_cap > 0:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
-    behind, ahead = (math.inf if each < 0 else each for each in scoring.window)
-    scores.masked_fill_((distance > behind) | (-distance > (0 if scoring.causal else ahead)), -math.inf)
-    log_sums = scores.logsumexp(-1)
-    if scoring.sinks is not None:
-        log_sums = torch.logaddexp(log_sums, scoring.sinks.float().view(groups, -1, 1))
+    log_sums = scores.masked_fill_(is_hidden, -math.inf).logsumexp(-1)
     weights = (scores - log_sums.nan_to_num(neginf=0)[..., None]).exp()
-    mixed = torch.einsum("bghqk,bkgd->bqghd", weights, values).flatten(2, 3)
-    return mixed * scoring.output_scale, log_sums.flatten(1, 2).transpose(1, 2)
+    return torch.einsum("bghqk,bgkd->bghqd", weights, values).flatten(1, 2), log_sums.flatten(1, 2)
