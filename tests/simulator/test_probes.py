@@ -109,6 +109,8 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         "attention_with_an_unknown_option": None,
         "write_past_the_cache": "illegal memory access",
         "padding_is_not_written": 0,
+        "gather_past_the_table_without_a_guard": "illegal memory access",
+        "gather_past_the_table_with_a_guard": 16,
         "fault_after_untrue_indices": "illegal memory access",
         "flashinfer_sampling": [[1, 3], [1, 2, 3], [1]],
         "flashinfer_attention": True,

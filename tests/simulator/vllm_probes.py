@@ -5,6 +5,7 @@ import tempfile
 
 import probes
 import torch
+import vllm
 import vllm._custom_ops as operators
 from probes import close, random
 from vllm.vllm_flash_attn import flash_attn_varlen_func
@@ -60,6 +61,23 @@ def probe_write_past_the_cache():
 def probe_padding_is_not_written():
     keys = random(1, KV_HEADS, WIDTH).half()
     return int(cached(keys, keys, torch.tensor([-1])).count_nonzero())
+
+
+def gathered_past_the_table(release):
+    """One block of 16 is asked for 20 tokens."""
+    vllm.__version_tuple__ = release
+    cache, out = torch.ones(2, BLOCK, 576).half().cuda(), torch.zeros(20, 576).half().cuda()
+    table, bounds, rows = (torch.tensor(each).int().cuda() for each in ([[1]], [0, 20], [0] * 20))
+    operators.gather_and_maybe_dequant_cache(cache, out, table, bounds, rows, 20, "auto", torch.ones(1).cuda())
+    return int(out[:, 0].sum())
+
+
+def probe_gather_past_the_table_without_a_guard():
+    return gathered_past_the_table((0, 26, 0))
+
+
+def probe_gather_past_the_table_with_a_guard():
+    return gathered_past_the_table((0, 27, 0))
 
 
 def probe_launcher_checks():

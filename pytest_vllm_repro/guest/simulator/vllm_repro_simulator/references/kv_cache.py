@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -47,7 +49,7 @@ def write_latent(call: Arguments) -> None:
     _write(call, call.kv_cache, torch.cat([call.kv_c, call.k_pe], -1), call.scale)
 
 
-def gather(call: Arguments) -> None:
+def gather(call: Arguments, skips_past_table: bool = False) -> None:
     has_values = call.has_values()
     call.ignore("batch_size token_to_seq num_tokens kv_cache_dtype scale")
     cache, tables, starts, bounds = (
@@ -58,6 +60,8 @@ def gather(call: Arguments) -> None:
     )
     for row, (first, last) in enumerate(zip(bounds, bounds[1:])):
         places = torch.arange(last - first) + (0 if starts is None else starts[row])
+        if skips_past_table:
+            places = places[places < tables.shape[1] * cache.shape[1]]
         columns = checked(places // cache.shape[1], tables.shape[1], "block table entry")
         blocks = checked(tables[row, columns], len(cache), "block")
         if not has_values:
@@ -65,7 +69,12 @@ def gather(call: Arguments) -> None:
         gathered = cache[blocks, places % cache.shape[1]]
         if gathered.dtype != call.dst.dtype:
             raise NoValues("a quantised cache")
-        call.dst[first:last] = gathered
+        call.dst[first : first + len(places)] = gathered
+
+
+def gather_and_dequantise(call: Arguments) -> None:
+    """From 0.27 on, this kernel leaves out the tokens that lie past the end of their block table."""
+    gather(call, skips_past_table=sys.modules["vllm"].__version_tuple__[:2] >= (0, 27))
 
 
 OPERATORS: dict[str, Reference] = {
@@ -73,5 +82,5 @@ OPERATORS: dict[str, Reference] = {
     "_C_cache_ops::reshape_and_cache": write_by_head,
     "_C_cache_ops::concat_and_cache_mla": write_latent,
     "_C_cache_ops::cp_gather_cache": gather,
-    "_C_cache_ops::gather_and_maybe_dequant_cache": gather,
+    "_C_cache_ops::gather_and_maybe_dequant_cache": gather_and_dequantise,
 }
