@@ -68,7 +68,9 @@ def gathered_past_the_table(release):
     vllm.__version_tuple__ = release
     cache, out = torch.ones(2, BLOCK, 576).half().cuda(), torch.zeros(20, 576).half().cuda()
     table, bounds, rows = (torch.tensor(each).int().cuda() for each in ([[1]], [0, 20], [0] * 20))
-    operators.gather_and_maybe_dequant_cache(cache, out, table, bounds, rows, 20, "auto", torch.ones(1).cuda())
+    operators.gather_and_maybe_dequant_cache(
+        cache, out, table, bounds, rows, 20, "auto", torch.ones(1).cuda()
+    )
     return int(out[:, 0].sum())
 
 

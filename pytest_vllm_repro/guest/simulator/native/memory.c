@@ -212,7 +212,10 @@ static int run_transfer(const void *arguments) {
     if (!is_sound(transfer)) return cudaErrorInvalidValue;
     if (simulator_lacks_values(transfer->from, transfer->size)) {
         /* Only the host reads so little, and it does so in order to decide something. */
-        if (transfer->size <= sizeof(double)) simulator_report("guess", "a single number that vLLM read from the card");
+        if (transfer->size <= sizeof(double)) {
+            simulator_report("guess", "a single number that vLLM read from the card");
+            simulator_distrust_indices("a kernel without values");
+        }
         return simulator_drop_values(transfer->to, transfer->size), 0;
     }
     simulator_give_values(transfer->to, transfer->size);

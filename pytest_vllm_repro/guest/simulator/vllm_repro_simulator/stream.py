@@ -31,7 +31,8 @@ class Work(NamedTuple):
     kernel: str
     reads: Sequence[Operand]
     writes: Sequence[Operand]
-    compute: Callable[[Mode], object]
+    compute: Callable[[Mode], Mode | None]
+    """It returns a mode if it could not work in the one that it was given."""
 
 
 _captured: dict[int, list[Work]] = {}
@@ -65,11 +66,11 @@ def submit(work: Work, written: Sequence[torch.Tensor], stream: int | None = Non
 
 def _run(work: Work) -> Mode:
     mode = mode_of(work.reads, work.writes)
-    work.compute(mode)
+    mode = work.compute(mode) or mode
     for output in work.writes:
         if mode is not Mode.CHECKS:
             native.simulator_give_values(output.address, output.size)
-        if mode is Mode.CHECKS or (mode is Mode.CHOICE and not _holds_indices(output)):
+        if mode is Mode.CHECKS or (mode is Mode.CHOICE and not holds_indices(output)):
             native.simulator_drop_values(output.address, output.size)
     return mode
 
@@ -83,10 +84,10 @@ def mode_of(reads: Sequence[Operand], writes: Sequence[Operand]) -> Mode:
         or (output.dtype in _INTEGERS and 0 < output.shape.numel() <= _MOST_INDICES)
         for output in writes
     )
-    return Mode.CHOICE if chooses and not any(map(_holds_indices, missing)) else Mode.CHECKS
+    return Mode.CHOICE if chooses and not any(map(holds_indices, missing)) else Mode.CHECKS
 
 
-def _holds_indices(operand: Operand) -> bool:
+def holds_indices(operand: Operand) -> bool:
     return operand.dtype in _INTEGERS or operand.dtype == torch.bool
 
 

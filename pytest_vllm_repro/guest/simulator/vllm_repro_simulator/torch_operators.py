@@ -18,6 +18,7 @@ from .stream import (
     computing,
     current_stream,
     drop_values,
+    holds_indices,
     launch_only,
     raise_device_error,
     submit,
@@ -159,12 +160,13 @@ def _run(operator: _Operator, launcher: Callable[..., Any], args: Any, kwargs: A
     if operator.name in _DRAWS and needs_no_values(args[0]) and not is_captured:
         drop_values(args[0])
         return args[0]
-    lacks_values = missing_ranges.value and any(
-        tensor.is_cuda and Operand.of(tensor).lacks_values for tensor in tensors
-    )
-    if is_captured or _sets_to_zero(operator, args) or (lacks_values and _stays_on_card(operator, args)):
+    operands = (Operand.of(tensor) for tensor in tensors if tensor.is_cuda) if missing_ranges.value else ()
+    missing = [operand for operand in operands if operand.lacks_values]
+    if is_captured or _sets_to_zero(operator, args) or (missing and _stays_on_card(operator, args)):
         return _allocate_and_submit(operator, launcher, args, kwargs)
-    if lacks_values and operator.reads_on_host:
+    if any(map(holds_indices, missing)):
+        native.simulator_distrust_indices(b"a kernel without values")
+    if missing and operator.reads_on_host:
         report("guess", operator.kernel)
     devices = {tensor.device for tensor in tensors if tensor.is_cuda or tensor.ndim}
     if len(devices) > 1 and operator.name not in _MAY_MIX_DEVICES:

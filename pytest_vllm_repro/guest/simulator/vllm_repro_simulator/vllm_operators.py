@@ -67,7 +67,7 @@ class _Operator:
             )
         return result
 
-    def _compute(self, given: dict[str, Any], returned: Any, mode: Mode) -> None:
+    def _compute(self, given: dict[str, Any], returned: Any, mode: Mode) -> Mode:
         try:
             if self._name not in _REFERENCES:
                 raise NoValues
@@ -75,14 +75,15 @@ class _Operator:
         except NoValues as options:
             name = f"{self._name} with {options}" if options.args else self._name
             report_unrun(name, loses_values=mode is Mode.VALUES)
-            if mode is not Mode.CHECKS:
-                self._clear_outputs(given, returned)
+            if mode is not Mode.VALUES:
+                return Mode.CHECKS  # It has chosen nothing, so its integers have no values either.
+            self._clear_outputs(given, returned)
+        return mode
 
     def _clear_outputs(self, given: dict[str, Any], returned: Any) -> None:
         # A cache keeps what other kernels wrote to it.
         outputs = [given.get(name) for name in self._written if not re.search("cache|state", name)]
         for output in operands_in([returned, outputs]):
-            if not output.lacks_values:
-                output.set_to_zero()  # Stale bytes could be NaN, or a wild index.
+            output.set_to_zero()  # Stale bytes could be NaN, or a wild index.
             if output.dtype in (torch.int32, torch.int64, torch.uint32):
                 native.simulator_distrust_indices(self._name.encode())
