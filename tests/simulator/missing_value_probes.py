@@ -28,6 +28,11 @@ def probe_the_mark_spreads_and_costs_no_ram():
     return [*lacks_values(logits, table.clone(), tokens + 1), list(logits.shape), grown_kib < 2**18]
 
 
+def probe_thousands_of_allocations():
+    many = [weights(2**23) for _ in range(4000)]
+    return all(lacks_values(*many))
+
+
 def probe_a_choice_is_a_legal_one():
     scores, chosen = weights(3, 8).topk(4)
     return [*lacks_values(scores, chosen), [len(set(row)) for row in chosen.tolist()]]

@@ -74,6 +74,7 @@ def test_missing_values_spread_while_indices_stay_true(ask):
     found, report = ask(parse_simulated("h100"), "missing_value_probes.py")
     assert found == {
         "the_mark_spreads_and_costs_no_ram": [True, True, False, [2**13, 2**17], True],
+        "thousands_of_allocations": True,
         "a_choice_is_a_legal_one": [True, False, [4, 4, 4]],
         "stale_bytes_do_not_show": [True, 0],
         "new_values_end_the_mark": [False, False, 64, True],

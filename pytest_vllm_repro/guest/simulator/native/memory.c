@@ -7,10 +7,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { DEVICE_PAGE = 2 << 20, HOST_PAGE = 64 << 10, MOST_PROCESSES = 4096 };
+enum { DEVICE_PAGE = 2 << 20, HOST_PAGE = 64 << 10, MOST_PROCESSES = 4096, MOST_TRIES = 1 << 16 };
 #define SMALL_PAGE ((uint64_t)getpagesize())
 /* Allocations lie far apart, so that a stray access lands in none of them. */
-static const uint64_t ARENA = 1ull << 44, ARENA_SIZE = 1ull << 45, SPACING = 1ull << 34;
+static const uint64_t ARENA = 1ull << 44, ARENA_SIZE = 1ull << 46, SPACING = (1ull << 34) + (37 << 21);
 
 typedef struct { Range range; int device; } Allocation;
 static Allocation *allocations; /* sorted by address */
@@ -124,9 +124,13 @@ static uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1
 
 static void *map_pages(void *at, size_t size, int access) {
     static uint64_t next;
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
-    if (!at) at = (void *)(ARENA + __sync_fetch_and_add(&next, round_up(size, SPACING) + SPACING) % ARENA_SIZE);
-    void *address = mmap(at, size, access, flags, -1, 0);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : MAP_FIXED_NOREPLACE), tries = 0;
+    void *address;
+    /* The spacing is odd, so that each lap of the arena lands in the gaps of those before it. */
+    do {
+        uint64_t place = __sync_fetch_and_add(&next, round_up(size, DEVICE_PAGE) + SPACING) % (ARENA_SIZE - ARENA);
+        address = mmap(at ?: (void *)(ARENA + place), size, access, flags, -1, 0);
+    } while (address == MAP_FAILED && errno == EEXIST && ++tries < MOST_TRIES);
     if (address == MAP_FAILED) {
         simulator_report("gap", "device memory beyond what this host lets a process map; lift `ulimit -v`, "
                                 "and set vm.overcommit_memory to 0");
