@@ -53,6 +53,12 @@ def probe_torch_values():
     return [close(function(x.cuda()), function(x)) for function in functions]
 
 
+def probe_product_in_a_wider_type():
+    x = random(8, 32, dtype=torch.bfloat16)
+    product = torch.mm(x.cuda(), x.cuda().T, out_dtype=torch.float32)
+    return product.dtype == torch.float32 and close(product, x.float() @ x.float().T, 1e-3)
+
+
 def probe_seeds():
     first, again, other = (
         torch.rand(4, device="cuda", generator=torch.Generator("cuda").manual_seed(seed))

@@ -25,6 +25,7 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
     assert found.pop("properties")["shared_memory_per_block_optin"] == 99 * 1024
     assert found == {
         "torch_values": [True] * 8,
+        "product_in_a_wider_type": True,
         "seeds": [True, False],
         "grid_barrier": [10, 12, 30, 32, 20, 22],
         "calls": [0.0, -210.0],

@@ -73,7 +73,8 @@ def install(module: object) -> None:
         name = full_name.partition(".")[0]
         if namespace != "aten" or name in _LEFT_ALONE:
             continue
-        if full_name in _ALSO or (has_kernel(qualified, "CUDA") and has_kernel(qualified, "CPU")):
+        is_computable = name in _PRODUCTS or has_kernel(qualified, "CPU")
+        if full_name in _ALSO or (has_kernel(qualified, "CUDA") and is_computable):
             schema = torch._C._get_schema(f"aten::{name}", full_name.partition(".")[2])
             if not any(result.alias_info and not result.alias_info.is_write for result in schema.returns):
                 replace_kernel(_library, qualified, functools.partial(_run, _Operator(name, schema)))
