@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from . import weights
 from .card import native, report_unrun
 from .references import experts, flash_attention, kv_cache, layers
 from .references.contract import Arguments, NoValues
@@ -75,7 +76,7 @@ class _Operator:
         except NoValues as options:
             name = f"{self._name} with {options}" if options.args else self._name
             report_unrun(name, loses_values=mode is Mode.VALUES)
-            if mode is not Mode.VALUES:
+            if mode is not Mode.VALUES or weights.have_no_values:
                 return Mode.CHECKS  # It has chosen nothing, so its integers have no values either.
             self._clear_outputs(given, returned)
         return mode

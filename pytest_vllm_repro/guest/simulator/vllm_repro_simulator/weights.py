@@ -15,7 +15,7 @@ _MARKER = "no-values"
 # Smaller weights keep their dummy values. They cost nothing, and vLLM reads some scales on the host.
 _FEWEST_ELEMENTS = 2**14
 
-_without_values = False
+have_no_values = False
 
 
 def leave_out_values(module: Any) -> None:
@@ -23,9 +23,9 @@ def leave_out_values(module: Any) -> None:
     load_model, load_weights = loader.load_model, loader.load_weights
 
     def begin(self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
-        global _without_values
+        global have_no_values
         if Path(model_config.model, _MARKER).exists():
-            _without_values = True
+            have_no_values = True
             report("no-values", "the model's weights")
         return load_model(self, vllm_config, model_config, *args, **kwargs)
 
@@ -41,4 +41,4 @@ def leave_out_values(module: Any) -> None:
 
 def needs_no_values(tensor: torch.Tensor) -> bool:
     """Say whether a weight, or a tensor that is about to be drawn at random, goes without values."""
-    return _without_values and tensor.numel() >= _FEWEST_ELEMENTS
+    return have_no_values and tensor.numel() >= _FEWEST_ELEMENTS
