@@ -80,10 +80,12 @@ def summary(replays):
 
 def report(replays):
     unfitted = {name: replay for name, replay in replays.items() if not LAUNCHES[name].get("fitted")}
+    waiting = ", ".join(f"`{name}`" for name in LAUNCHES if name not in replays)
+    left_out = f"\n\nNot replayed: {waiting}." if waiting else ""
     return (
         f"Over all {summary(replays)}.\n"
         f"Over the {summary(unfitted)}. No constant of a card was fitted to those; the others have a star.\n\n"
-        f"{table(replays)}"
+        f"{table(replays)}{left_out}"
     )
 
 
