@@ -84,7 +84,8 @@ def report(replays):
     left_out = f"\n\nNot replayed: {waiting}." if waiting else ""
     return (
         f"Over all {summary(replays)}.\n"
-        f"Over the {summary(unfitted)}. No constant of a card was fitted to those; the others have a star.\n\n"
+        "Those with a star gave the cards their constants.\n"
+        f"Over the other {summary(unfitted)}.\n\n"
         f"{table(replays)}{left_out}"
     )
 
