@@ -30,7 +30,7 @@ def reduce(
     case: shared.Case,
     vllm: Annotated[str | None, typer.Option(metavar="SPEC", help="A build that has the bug.")] = None,
     fixed: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="A build with the fix; every step must be clean on it.")
+        str | None, typer.Option(metavar="SPEC", help="A build without the bug; each step must be clean on it.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder for the result; reduced-ID by default.")
@@ -105,7 +105,6 @@ def reduction_json(reduction: Reduction) -> dict[str, object]:
         "repro": str(reduction.case_file.with_name("repro.sh")),
         "confirmed": reduction.confirmed,
         "simulated": reduction.simulated_hardware is not None,
-        "may_be_right": reduction.may_be_right,
         "ending": reduction.ending,
         "runs": reduction.runs,
         **{name: launch[name] for name in ("model", "flags", "env")},
@@ -130,11 +129,6 @@ def reduction_text(reduction: Reduction) -> list[str]:
         lines.append(f"Confirmed by a fresh run, after {count(reduction.runs - 1, 'other')}.")
     else:
         lines.append(f"NOT confirmed: {reduction.doubt}")
-    if reduction.may_be_right:
-        lines.append(
-            "Without what was dropped, this answer may be the right one. "
-            "Run reduce again with --fixed=SPEC, or check the result with `vllm-repro verify`."
-        )
     if reduction.simulated_hardware:
         lines.append(f"Every run was on {reduction.simulated_hardware}. {CAVEAT}")
     return [*lines, f"Wrote {reduction.case_file}, with its repro.sh beside it."]

@@ -18,7 +18,7 @@ from pytest_vllm_repro.reduce.parts import is_pair, reducible
 from pytest_vllm_repro.reduce.reducer import Necessity, Reducer, what_was_dropped
 from pytest_vllm_repro.scenario.case_file import case_source, relaunched_source
 from pytest_vllm_repro.scenario.scenario import Scenario, read_scenario, write_files
-from pytest_vllm_repro.support.errors import Blocked, ReproError
+from pytest_vllm_repro.support.errors import BadInput, Blocked, ReproError
 from pytest_vllm_repro.support.output import say, write_text
 from pytest_vllm_repro.support.redact import REDACTED
 from pytest_vllm_repro.support.signals import OutOfTime, time_limit, uninterrupted
@@ -44,8 +44,6 @@ class Reduction:
     runs: int
     case_file: Path
     simulated_hardware: str | None
-    may_be_right: bool = False
-    """Its wrong answer was not checked against a fixed build, and may be right for what is left."""
 
     @property
     def confirmed(self) -> bool:
@@ -59,6 +57,11 @@ class ReductionSession:
         self, chosen: ChosenTest, bug: Bug, spec: Spec, repeats: int, folder: Path, fixed: Spec | None = None
     ) -> None:
         """A candidate has to be clean on the `fixed` build."""
+        if bug.is_in_answers and not fixed:
+            raise BadInput(
+                f"{bug.id} is a wrong answer, and without one of its flags that answer may be the right one; "
+                "name an older or newer build that lacks the bug with --fixed"
+            )
         self._chosen, self._bug, self._spec, self._fixed = chosen, bug, spec, fixed
         self._path, _, self._name = chosen.test.target.partition("::")
         self._keeps_code = bug.is_in_answers
@@ -120,17 +123,8 @@ class ReductionSession:
         reducer.best = self._saved  # It can be one step behind after an early ending.
         dropped = what_was_dropped(original, reducer.best)
         findings = reducer.findings()
-        may_be_right = bool(dropped and self._bug.is_in_answers and not self._fixed)
         return Reduction(
-            self._saved,
-            findings,
-            dropped,
-            ending,
-            doubt,
-            self._runs,
-            self._case_file,
-            self._simulated,
-            may_be_right,
+            self._saved, findings, dropped, ending, doubt, self._runs, self._case_file, self._simulated
         )
 
     def _replay(self, original: Scenario) -> None:

@@ -132,8 +132,10 @@ def test_wrong(vllm_serve):
 """
     path = pytester.makepyfile(test_case=PREAMBLE + WRONG + case)
     builds = [f"--vllm={standin(OLD)}", f"--fixed={standin(NEW)}"]
+    unchecked = pytester.run(*COMMAND, "reduce", path, builds[0])
+    assert (unchecked.ret, "lacks the bug with --fixed" in unchecked.stderr.str()) == (2, True)
     result = pytester.run(*COMMAND, "reduce", path, *builds, "--cold", "--json")
     answer = json.loads(result.stdout.str())
-    assert (answer["confirmed"], answer["may_be_right"]) == (True, False)
+    assert answer["confirmed"]
     assert (answer["dropped"], answer["necessary"]) == (["--seed"], ["STANDIN_PROBE"])
     assert '"wrong text"' in Path(answer["case"]).read_text()
