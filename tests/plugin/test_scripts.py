@@ -21,7 +21,7 @@ SCRIPTS = {
     "exits": "LLM().generate('x')\nsys.exit(3)",
     "segfault": "os.kill(os.getpid(), 11)",
     "hang": "LLM().generate('hang')",
-    "never_exits": "import atexit, time\natexit.register(time.sleep, 100)",
+    "exits_slowly": "import atexit, time\natexit.register(time.sleep, 3)",
     "killed": "os.kill(os.getpid(), 9)",
     "reads": "try: input()\nexcept EOFError: pass",
     "arguments": "import argparse\np = argparse.ArgumentParser()\np.add_argument('model')\np.parse_args()",
@@ -58,7 +58,7 @@ def test_each_ending_gets_its_verdict(run_cases, pytester, standin):
         "exits": ("failed", "SystemExit: 3"),
         "segfault": ("failed", "SIGSEGV"),
         "hang": ("failed", "no token for 2 s"),
-        "never_exits": ("failed", "after its code had ended"),
+        "exits_slowly": ("clean", ""),
         "killed": ("blocked", "something outside"),
         "reads": ("blocked", "waits for input"),
         "arguments": ("blocked", "refused its arguments"),
@@ -78,6 +78,14 @@ def test_each_ending_gets_its_verdict(run_cases, pytester, standin):
     for (name, version), status in statuses.items():
         replayed = replay(ran.evidence(f"test[{name}]"), standin(version))
         assert replayed.returncode == status, (name, replayed.stdout, replayed.stderr)
+
+
+def test_a_script_that_never_exits_is_a_hang(run_cases, pytester):
+    pytester.makepyfile(stays=IMPORTS + "import atexit, time\natexit.register(time.sleep, 100)")
+    ran = run_cases(
+        "def test(vllm_script): vllm_script('stays.py')", "--vllm-hang-timeout=1", "--vllm-start-timeout=8"
+    )
+    assert (ran["test"]["verdict"], "8 s after its code" in ran["test"]["reason"]) == ("failed", True)
 
 
 def test_a_bare_script_is_run_drafted_and_bisected(pytester, standin, own_host):

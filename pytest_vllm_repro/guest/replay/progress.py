@@ -33,10 +33,12 @@ class ScriptProgress:
         return bool(self.get("pending") or self.get("ended"))
 
     def overdue(self, start: float, hang: float) -> str | None:
-        if time.monotonic() - self._since <= (hang if self.owes_progress else start):
+        # Stopping an engine gives no tokens, and on a busy host it can take as long as starting one.
+        allowed = max(start, hang) if self.get("ended") else hang if self.get("pending") else start
+        if time.monotonic() - self._since <= allowed:
             return None
         if self.get("ended"):
-            return f"hung: its process was still there {hang:g} s after its code had ended"
+            return f"hung: its process was still there {allowed:g} s after its code had ended"
         if self.get("pending"):
             return f"hung: no token for {hang:g} s with a request pending"
         return f"neither sent a request nor ended for {start:g} s (--vllm-start-timeout)"
