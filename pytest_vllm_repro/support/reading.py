@@ -30,6 +30,8 @@ class Limits(NamedTuple):
 
 
 USUAL = Limits()
+YAML = Limits(values=40_000)
+"""YAML's values are built in Python, which takes many times as long as JSON's."""
 SMALL = Limits(size=64 << 10)
 """For settings that people write by hand."""
 STORED = Limits(size=1 << 30, depth=400, values=50_000_000)
@@ -104,7 +106,7 @@ def read_toml(path: Path, limits: Limits = SMALL) -> dict[str, Any]:
         raise BadInput(f"{path} is not TOML: {error}. Correct it.") from None
 
 
-def parse_yaml(text: str, name: object, limits: Limits = USUAL, loader: Any = None) -> list[Any]:
+def parse_yaml(text: str, name: object, limits: Limits = YAML, loader: Any = None) -> list[Any]:
     """Return the documents that are not empty. `loader` is a variant of `yaml.CSafeLoader`."""
     import yaml  # Collecting tests need not pay for it.
 

@@ -158,7 +158,7 @@ def test_several_services_need_a_choice(read):
         ("vllm serve org/m --headless", "one of several"),
         (manifest({"command": ["--model", "org/m"]}), "Move them to `args`"),
         (compose("command: [--model org/m]"), "--model and its value are one word"),
-        ("services: &a [*a, *a]", "over 200,000 values"),
+        ("services: &a [*a, *a]", "over 40,000 values"),
         ("vllm serve 'org/m", "never closed"),
         ("services:\n  a: [\n", "not valid YAML at line 3"),
         ("kind: Pod\nspec: {{ .Values.spec }}\n", "helm template"),

@@ -288,3 +288,10 @@ def test_a_launch_reads_back_from_every_form(read_files, seed):
             del found["served_model_name"]
         assert (deployment.model, found) == ("org/m", flags), files
         assert deployment.env == ({} if "n.log" in files else env), files
+
+
+def test_the_values_of_included_files_count_towards_the_limit(read_files):
+    files = {"compose.yaml": "include: [a.yaml, a.yaml]\n" + compose(command="org/m")}
+    assert read_files(files | {"a.yaml": f"x-a: [{'1,' * 3000}]"}).model == "org/m"
+    with pytest.raises(BadInput, match="which is the limit"):
+        read_files(files | {"a.yaml": f"x-a: [{'1,' * 30_000}]"})

@@ -22,10 +22,10 @@ PAST_A_LIMIT = {
     "a long TOML key": (read_toml, "a." * 20_000 + "a=1", "nested more than 100"),
     "large TOML": (read_toml, "#" * 70_000, "larger than 64 KiB"),
     "deep YAML": (read_yaml, "[" * 100_000, "nested more than 100"),
-    "YAML that aliases make wide": (read_yaml, doubling("x", 40), "over 200,000 values"),
+    "YAML that aliases make wide": (read_yaml, doubling("x", 40), "over 40,000 values"),
     "YAML that aliases make long": (read_yaml, doubling("x" * 100_000, 10), "10 MiB with its aliases"),
     "YAML that aliases make deep": (read_yaml, doubling("x", 200).replace(", *a", ", a"), "nested more"),
-    "YAML that holds itself": (read_yaml, "&a [*a]", "over 200,000 values"),
+    "YAML that holds itself": (read_yaml, "&a [*a]", "over 40,000 values"),
 }
 
 

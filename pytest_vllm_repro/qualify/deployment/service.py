@@ -63,7 +63,8 @@ class Context:
     def read(self, path: Path, limits: Limits = TEXT_LIMITS) -> str:
         """Return the text of a file that the deployment names, and learn its secrets."""
         text = read_text(path, limits)
-        self.spend(20 + len(text) / 500)
+        # Many small values cost more to parse than their size shows.
+        self.spend(20 + len(text) / 500 + sum(map(text.count, ",:[\n")) / 5)
         learn_secrets_in(text[: TEXT_LIMITS.size])
         return text
 
