@@ -7,6 +7,7 @@ from dataclasses import replace
 from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
 from pytest_vllm_repro.models.source import is_hub_name, read_config
 from pytest_vllm_repro.qualify.deployment.deployment import IN_THE_IMAGE, Deployment, how_to_supply
+from pytest_vllm_repro.qualify.deployment.unknown import refusal
 from pytest_vllm_repro.support.command_line import flag_of
 from pytest_vllm_repro.support.errors import BadInput, ReproError
 
@@ -65,6 +66,8 @@ def for_simulated_cards(deployment: Deployment) -> Deployment:
 def require_files(deployment: Deployment, specs: list[Spec]) -> None:
     if not deployment.model:
         raise BadInput(f"{deployment.name} names no model. Give it with --model.")
+    for variables, fix in deployment.unread.items():
+        raise refusal(f"{deployment.name} cannot be tried without {variables}", fix)
     in_images = all(spec.kind is Kind.IMAGE for spec in specs)
     missing = {
         path: why for path, why in deployment.missing.items() if not (in_images and why == IN_THE_IMAGE)

@@ -2,11 +2,14 @@
 
 import json
 import random
+import re
 import shlex
+from dataclasses import replace
 
 import pytest
 import yaml
 
+from pytest_vllm_repro.qualify.preparation import require_files
 from pytest_vllm_repro.support.command_line import write_options
 from pytest_vllm_repro.support.errors import BadInput
 
@@ -295,3 +298,31 @@ def test_the_values_of_included_files_count_towards_the_limit(read_files):
     assert read_files(files | {"a.yaml": f"x-a: [{'1,' * 3000}]"}).model == "org/m"
     with pytest.raises(BadInput, match="which is the limit"):
         read_files(files | {"a.yaml": f"x-a: [{'1,' * 30_000}]"})
+
+
+FROM_A_MAP = {"name": "VLLM_A", "valueFrom": {"configMapKeyRef": {"name": "c", "key": "a"}}}
+ELSEWHERE = {
+    "a.env, which does not exist. Copy it": compose(command="/ --seed 1", env_file="a.env"),
+    "Secret s, which is not in the file": pod(args=["/"], envFrom=[{"secretRef": {"name": "s"}}]),
+    "VLLM_A comes from the ConfigMap c. Export it": pod(args=["/"], env=[FROM_A_MAP]),
+    "ConfigMap c, which": pod(command=["sh", "-c", "vllm serve /"], envFrom=[{"configMapRef": {"name": "c"}}]),
+    r"line \d.*COPY:/absent": f"{UNIT}EnvironmentFile=/absent\nExecStart=vllm serve /",
+    "COPY:/also": f"{UNIT}EnvironmentFile=/also\nExecStart=docker run -e VLLM_A {IMAGE} /",
+}
+
+
+@pytest.mark.parametrize(("message", "text"), ELSEWHERE.items(), ids=ELSEWHERE)
+def test_nothing_starts_without_the_servers_variables(read_files, tmp_path, message, text):
+    deployment = read_files({"deploy": text}, model=str(tmp_path))
+    assert any(re.match(f"missing .*{message}", line) for line in deployment.lines())
+    with pytest.raises(BadInput, match=f"cannot be tried without .*{message}.*start-up log"):
+        require_files(replace(deployment, missing={}), [])
+
+
+def test_an_empty_secret_and_an_optional_file_are_enough(read_files, tmp_path):
+    secret = {"kind": "Secret", "metadata": {"name": "s"}}
+    for text in (
+        pod(secret, args=["org/m"], envFrom=[{"secretRef": {"name": "s"}}]),
+        compose(command="org/m", env_file=[{"path": "a.env", "required": False}]),
+    ):
+        assert not read_files({"deploy": text}).unread

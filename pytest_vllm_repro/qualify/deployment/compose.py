@@ -155,10 +155,11 @@ class _Project:
     def _read_env_file(self, service: Service, file: Entry) -> None:
         path = Service(self._context, self._folder).on_this_host(file["path"])
         if not (path and os.path.isfile(path)):
-            name = f"the env_file {with_reasons(file['path'])}"
-            service.left_out.append(f"{name}, which does not exist")
-            if as_text(file.get("required")).lower() != "false":
-                service.unread_env = name
+            name = f"the env_file {with_reasons(file['path'])}, which does not exist"
+            if as_text(file.get("required")).lower() == "false":
+                service.left_out.append(name)
+            else:
+                service.lack_variables(name, "Copy it there")
         elif file.get("format") == "raw":
             values = docker_variables(self._context.read(path))
             service.env |= {name: value for name, value in values.items() if value is not None}

@@ -78,6 +78,8 @@ def docker_container(host: Service, words: list[str]) -> Service:
     container.image, container.command = image, rest[1:]
     unset = [name for name, value in passed.items() if value is None]
     container.left_out = [*host.left_out, *own_settings(others), *not_set(unset)]
+    # A bare `-e NAME` takes its value from the variables of whoever starts the container.
+    container.unread = host.unread if None in (from_files | given).values() else {}
     return container
 
 

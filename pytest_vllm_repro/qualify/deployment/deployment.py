@@ -54,6 +54,7 @@ _SITE_VARIABLES = re.compile(
 )
 # These only say where things are kept or reached, so a server can be judged without their values.
 _ONLY_PLACES = re.compile(r"(?i)\w*(?:_proxy|_home|tmpdir|cache(?:_dir|_root)?|log_(?:dir|file))")
+_IN_A_STORE = re.compile("comes from the (?:ConfigMap|Secret) ")
 _JOINS_OTHER_SERVERS = re.compile(r"kv_producer|kv_consumer|Nixl|P2p|MooncakeConnector|MoRIIO")
 _NAME_NO_FILES = ("served_model_name", "disable_access_log_for_endpoints", "ignore_patterns")
 _TYPOGRAPHIC = re.compile("^[\u2013\u2014\u2018\u201c\xa0]|\xa0(?:-|$)|^-[\\w-]+\xa0")
@@ -81,6 +82,8 @@ class Deployment:
     left_out: list[str] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)
     """The paths that this host lacks, each with what is known of it."""
+    unread: dict[str, str] = field(default_factory=dict)
+    """The variables that the server gets from elsewhere, each with the way to supply them."""
     files: dict[Path, str] = field(default_factory=dict)
     """What the file spells out, as in a ConfigMap, and a flag names. `write_files` makes these."""
     switched_off: list[str] = field(default_factory=list)
@@ -124,6 +127,7 @@ class Deployment:
             *(("mount", f"{inside} is {outside}") for inside, outside in self.paths.items()),
             *(("left out", text) for text in self.left_out),
             *(("missing", f"{path} {why}") for path, why in self.missing.items()),
+            *(("missing", f"{variables}. {fix}.") for variables, fix in self.unread.items()),
         ]
         return [redact(f"{heading:<10} {text}") for heading, text in rows if text]
 
@@ -150,6 +154,7 @@ def read_deployment(
         stated.name, stated.image, stated.gpus, stated.module, stated.version, stated.merged_files
     )
     deployment.left_out = list(stated.left_out)
+    deployment.unread = {with_reasons(source): with_reasons(fix) for source, fix in stated.unread.items()}
     host = HostPaths(stated, files)
     deployment.paths, deployment.missing, deployment.files = host.mounts, host.missing, host.files
     named, options = _with_config(*_model_and_options(stated.command), host, deployment)
@@ -272,6 +277,8 @@ def _take_variables(stated: Service, deployment: Deployment, host: HostPaths) ->
         )
         if _SITE_VARIABLES.fullmatch(name) or not name.isidentifier():
             of_the_site.append(name)
+        elif is_unknown(value) and is_needed and _IN_A_STORE.search(why := why_unknown(value)):
+            deployment.unread[f"the value of {name}, since {why}"] = "Export it, or add that to the file"
         elif is_unknown(value) and (not is_needed or "comes from" in why_unknown(value)):
             deployment.left_out.append(
                 f"{name}, since {why_unknown(value)}. Export it if the server needs it."

@@ -84,8 +84,10 @@ def _fill_in(service: Service, workload: Workload, stores: Stores) -> None:
         if (data := stores.get((kind, reference["name"]))) is not None:
             service.env |= {source.get("prefix", "") + key: text for key, text in data.items()}
         else:
-            service.unread_env = f"the {kind} {reference['name']}, which is not in the file"
-            service.left_out.append(f"the variables of {service.unread_env}")
+            service.lack_variables(
+                f"the {kind} {reference['name']}, which is not in the file",
+                f"Add the {kind} to the file, with no data if it holds only credentials",
+            )
     for variable in container.get("env") or ():
         if "valueFrom" in variable:
             service.env[variable["name"]] = _referenced(variable, stores)

@@ -93,6 +93,8 @@ class Service:
     """It also gets the variables of whoever starts it."""
     unread_env: str = ""
     """A source of further variables that this host lacks."""
+    unread: Mapping[str, str] = field(default_factory=dict)
+    """Every such source, with the way to supply it."""
     mounts: list[Mount] = field(default_factory=list)
     written: Mapping[str, str] = field(default_factory=dict)
     """The files that a script writes before it starts the command, by their absolute paths."""
@@ -110,6 +112,9 @@ class Service:
     problem: BadInput | None = None
     """Why it cannot be read. That matters only if it is the chosen service."""
     left_out: list[str] = field(default_factory=list)
+
+    def lack_variables(self, source: str, fix: str) -> None:
+        self.unread_env, self.unread = source, {**self.unread, f"the variables of {source}": fix}
 
     def absolute(self, path: str) -> str:
         """Return the path as the command sees it. A script may start in its own folder or in ours."""

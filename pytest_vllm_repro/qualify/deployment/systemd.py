@@ -95,9 +95,8 @@ def _read_variables(service: Service, settings: dict[str, list[Setting]]) -> Non
         for text in texts:
             service.env |= systemd_variables(text)
         if not texts:
-            service.unread_env = f"{path}, which this host lacks"
-            service.left_out.append(
-                f"the variables of {service.unread_env} ({where}). Supply it with --mount ./COPY:{path}"
+            service.lack_variables(
+                f"{path}, which this host lacks ({where})", f"Supply it with --mount ./COPY:{path}"
             )
     for value, where in settings.get("UnsetEnvironment", []):
         words = _words(value, where)
