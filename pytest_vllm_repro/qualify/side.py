@@ -12,7 +12,7 @@ from pytest_vllm_repro.trial.pools.pool import DevicePool
 from pytest_vllm_repro.trial.runner import run
 from pytest_vllm_repro.trial.settings import Settings
 from pytest_vllm_repro.trial.trial import Trial
-from pytest_vllm_repro.verdict.judge import Judgement
+from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Side:
     devices: DevicePool
     settings: Settings
     hardware: str = ""
+    _was_clean: bool = False
 
     @property
     def build(self) -> Build:
@@ -33,11 +34,14 @@ class Side:
         plan = replace(self.plan, test=test, node_id=test, digest=digest(self.plan.digest, name))
 
         def new_trial(warm: bool) -> Trial:
-            self.contender.replace_if_faulty()
+            # A death since a clean check is in no record yet, so this check must meet it.
+            if not self._was_clean:
+                self.contender.replace_if_faulty()
             return Trial.on(self.contender.engines, plan, self.devices, self.settings)
 
         result = run(self.settings, new_trial, lambda trial: body())
         RunWriter(self.settings.results, self.settings.run_id).append(result.record)
+        self._was_clean = result.judgement.verdict is Verdict.CLEAN
         self.hardware = result.record["hardware"]["label"]
         say(f"{plan.target.label}: {name}: {result.judgement.verdict} ({result.record['seconds']:.0f} s)")
         return result.judgement

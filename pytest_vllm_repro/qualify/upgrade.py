@@ -159,7 +159,7 @@ class Upgrade:
             how = "on both builds" if judged.fault else "only on the old build"
             self.outcome.notes.append(f"{probe.name} fails {how}: {one_line(before.reason or '', 300)}")
         elif self._count(probe.name, judged, found):
-            if reference.is_error and not found and probe.name != "refusal":
+            if reference.is_error and not (found or judged.fault) and probe.name != "refusal":
                 said = one_line(reference.text, 200)
                 self.outcome.notes.append(
                     f"both builds answer {probe.name} with {reference.status_code}: {said}"

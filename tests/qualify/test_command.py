@@ -105,3 +105,44 @@ def test_a_crash_of_the_new_build_is_not_safe_though_the_old_one_crashes_too(qua
     )
     records = [json.loads(line) for file in tmp_path.rglob("results.jsonl") for line in file.open()]
     assert {record["start"] for record in records} == {"cold"}
+
+
+def test_a_crash_where_the_old_build_gives_an_error_is_no_shared_error(command, standin, tmp_path):
+    body = {"prompt": "crash-below:0.21;status:500"}
+    (tmp_path / "own.jsonl").write_text(json.dumps({"url": "/v1/completions", "body": body}))
+    options = [f"--from={standin('0.25.1+cpu')}", f"--to={standin('0.19.0+cpu')}", "--requests=own.jsonl"]
+    said = command("qualify", f"vllm serve {tmp_path}", *options, "--no-known-bugs", "--speed-seconds=0").stdout
+    assert (said.startswith("NOT SAFE"), "died" in said, "both builds answer" in said) == (True, True, False)
+
+
+DIES_BETWEEN_CHECKS = """
+import time
+from contextlib import suppress
+from pytest_vllm_repro.cli.main import main
+from pytest_vllm_repro.qualify.side import Side
+
+def check(side, name, body, check=Side.check):
+    judged = check(side, name, body)
+    if name == "chat" and side.settings.run_id.endswith("new"):
+        with suppress(Exception):
+            side.contender.engine().complete("crash")
+        while not side.contender.engines.fault():
+            time.sleep(0.05)
+    return judged
+
+Side.check = check
+main()
+"""
+
+
+def test_a_death_between_two_checks_is_not_safe(standin, tmp_path, own_host):
+    words = ["qualify", f"vllm serve {tmp_path}", f"--from={standin()}", f"--to={standin()}", "--json"]
+    words += ["--no-known-bugs", "--speed-seconds=0"]
+    done = subprocess.run(
+        [sys.executable, "-c", DIES_BETWEEN_CHECKS, *words], cwd=tmp_path, stdout=subprocess.PIPE, timeout=300
+    )
+    answer = json.loads(done.stdout)
+    assert (answer["safe"], [(found["kind"], found["checks"]) for found in answer["differences"]]) == (
+        False,
+        [("crash", ["stream"])],
+    )
