@@ -9,6 +9,7 @@ from typing import Any
 from pytest_vllm_repro.checks.replies import Difference
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment
 from pytest_vllm_repro.qualify.known_bugs import KnownBug
+from pytest_vllm_repro.qualify.report import headline
 from pytest_vllm_repro.qualify.upgrade import SPEED, Outcome
 from pytest_vllm_repro.support.redact import redact_data
 
@@ -53,7 +54,7 @@ class Answer:
             "tests": [*map(str, self.test_files.values())],
             "results": str(self.results),
         }
-        return dict(redact_data(data))
+        return dict(redact_data({"headline": headline(data)} | data))
 
     def _hardware(self, outcome: Outcome) -> dict[str, Any]:
         return {

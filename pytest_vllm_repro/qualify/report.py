@@ -9,10 +9,11 @@ from pytest_vllm_repro.records.record import CAVEAT
 from pytest_vllm_repro.support.text import count, inert, one_line, printable
 
 _MOST_REASONS = 5
+_UNSIMULATED = "What the replies say, and speed, were not compared."
 
 
 def as_text(data: Data, deployment: list[str]) -> str:
-    blocks = ["\n".join([_headline(data), *(f"  - {reason}" for reason in _reasons(data))])]
+    blocks = ["\n".join([data['headline'], *(f"  - {reason}" for reason in _reasons(data))])]
     for heading, lines in _sections(data, deployment):
         blocks.append("\n".join([heading, *(f"  {line}" for line in lines)]))
     return inert(printable("\n\n".join(blocks))) + "\n"
@@ -22,16 +23,16 @@ def as_markdown(data: Data, deployment: list[str]) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>&~|@#$]", r"\\\g<0>", text)
 
-    blocks = [f"**{escaped(_headline(data))}**", "\n".join(f"- {escaped(each)}" for each in _reasons(data))]
+    blocks = [f"**{escaped(data['headline'])}**", "\n".join(f"- {escaped(each)}" for each in _reasons(data))]
     for heading, lines in _sections(data, deployment):
         blocks += [f"### {escaped(heading)}", "\n".join(f"    {line}" for line in lines)]
     return inert(printable("\n\n".join(blocks))) + "\n"
 
 
-def _headline(data: Data) -> str:
+def headline(data: Data) -> str:
     move = f"{data['deployment']['name']} from {data['from']} to {data['to']}"
     if data["safe"] and data["simulated"]:
-        return one_line(f"No obstacle on simulated cards to moving {move}.")
+        return one_line(f"No obstacle on simulated cards to moving {move}. {_UNSIMULATED}")
     word = {True: "SAFE to move", False: "NOT SAFE to move", None: "NO FAIR TRIAL of moving"}[data["safe"]]
     return one_line(f"{word} {move}{', on simulated cards' if data['simulated'] else ''}.")
 
@@ -67,7 +68,7 @@ def _reasons(data: Data) -> Iterator[str]:
     if fixed := {bug["id"] for bug in data["known_bugs"] if _state(bug) == "fixed"}:
         yield f"the move fixes {count(len(fixed), 'known bug')}"
     if data["simulated"]:
-        yield f"Values and speed were not compared. {CAVEAT}"
+        yield CAVEAT if data["safe"] else f"{_UNSIMULATED} {CAVEAT}"
 
 
 def _sections(data: Data, deployment: list[str]) -> Iterator[tuple[str, list[str]]]:

@@ -84,3 +84,9 @@ def test_a_context_that_only_one_build_states_is_not_compared(qualify):
     assert answer["safe"] is None
     assert "context, which a build did not state" in hardware["not_compared"]
     assert "Not compared: what the replies say" in report
+
+
+def test_a_pass_on_simulated_cards_says_first_what_it_does_not_cover(qualify):
+    answer, _, report = qualify(FITS)
+    assert (answer["safe"], "SAFE" in report, report.startswith(answer["headline"])) == (True, False, True)
+    assert answer["headline"].endswith("What the replies say, and speed, were not compared.")
