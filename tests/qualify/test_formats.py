@@ -305,7 +305,9 @@ ELSEWHERE = {
     "a.env, which does not exist. Copy it": compose(command="/ --seed 1", env_file="a.env"),
     "Secret s, which is not in the file": pod(args=["/"], envFrom=[{"secretRef": {"name": "s"}}]),
     "VLLM_A comes from the ConfigMap c. Export it": pod(args=["/"], env=[FROM_A_MAP]),
-    "ConfigMap c, which": pod(command=["sh", "-c", "vllm serve /"], envFrom=[{"configMapRef": {"name": "c"}}]),
+    "ConfigMap c, which": pod(
+        command=["sh", "-c", "vllm serve /"], envFrom=[{"configMapRef": {"name": "c"}}]
+    ),
     r"line \d.*COPY:/absent": f"{UNIT}EnvironmentFile=/absent\nExecStart=vllm serve /",
     "COPY:/also": f"{UNIT}EnvironmentFile=/also\nExecStart=docker run -e VLLM_A {IMAGE} /",
 }
@@ -326,3 +328,8 @@ def test_an_empty_secret_and_an_optional_file_are_enough(read_files, tmp_path):
         compose(command="org/m", env_file=[{"path": "a.env", "required": False}]),
     ):
         assert not read_files({"deploy": text}).unread
+
+
+def test_a_config_files_options_count_as_arguments(read_files):
+    with pytest.raises(BadInput, match="over 2,000 arguments"):
+        read_files({"config.yaml": "".join(f"option-{number}: 1\n" for number in range(1001))})

@@ -145,8 +145,7 @@ def read_deployment(
         if not (mount.source and mount.source.exists()):
             raise BadInput(f"--mount {text}: write ./FOLDER:/path/in/container, with a folder that exists.")
     stated = read_service(source, service, context)
-    if len(stated.command) + len(stated.env) > _MOST_WORDS:
-        raise BadInput(f"{stated.name} has over {_MOST_WORDS:,} arguments and variables, which is the limit.")
+    _check_count(stated.name, len(stated.command) + len(stated.env))
     context.spend(size=sum(map(len, [*stated.command, *stated.env.values()])))
     learn_secrets({name: value for name, value in stated.env.items() if not is_unknown(value)})
     redact_words(word for word in stated.command if not is_unknown(word))
@@ -177,6 +176,11 @@ def read_deployment(
     deployment.left_out = [*map(with_reasons, deployment.left_out)]
     deployment.gpus = deployment.gpus and with_reasons(deployment.gpus)
     return deployment
+
+
+def _check_count(name: str, words: int) -> None:
+    if words > _MOST_WORDS:
+        raise BadInput(f"{name} has over {_MOST_WORDS:,} arguments and variables, which is the limit.")
 
 
 def _model_and_options(words: list[str]) -> tuple[str, list[Option]]:
@@ -228,6 +232,7 @@ def _with_config(
         words = write_options(
             {name: value for name, value in config.items() if value is not False and name != "config"}
         )
+        _check_count(path, len(words) + len(own))
         redact_words(words)
         configured_model, configured = _model_and_options(words)
         given = {option.name for option in own}
