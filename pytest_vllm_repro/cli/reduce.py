@@ -30,7 +30,8 @@ def reduce(
     case: shared.Case,
     vllm: Annotated[str | None, typer.Option(metavar="SPEC", help="A build that has the bug.")] = None,
     fixed: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="A build without the bug; each step must be clean on it.")
+        str | None,
+        typer.Option(metavar="SPEC", help="A build without the bug; each step must be clean on it."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder for the result; reduced-ID by default.")

@@ -13,7 +13,7 @@ _UNSIMULATED = "What the replies say, and speed, were not compared."
 
 
 def as_text(data: Data, deployment: list[str]) -> str:
-    blocks = ["\n".join([data['headline'], *(f"  - {reason}" for reason in _reasons(data))])]
+    blocks = ["\n".join([data["headline"], *(f"  - {reason}" for reason in _reasons(data))])]
     for heading, lines in _sections(data, deployment):
         blocks.append("\n".join([heading, *(f"  {line}" for line in lines)]))
     return inert(printable("\n\n".join(blocks))) + "\n"

@@ -119,3 +119,10 @@ def test_jobs_are_limited_by_ram_and_cores(cuda_build, tmp_path, monkeypatch, co
 
 def test_other_platforms_get_nothing(cuda_build, tmp_path):
     assert toolkit_env(cuda_build(12, "cpu"), tmp_path) == {}
+
+
+@pytest.mark.parametrize(("packages", "value"), [({}, "1"), ({"flashinfer-cubin": "0.6.4"}, None)])
+def test_vllm_does_not_choose_other_kernels_for_want_of_a_download(cuda_build, tmp_path, packages, value):
+    build = cuda_build(13)
+    build.packages.update(packages)
+    assert toolkit_env(build, tmp_path / "cache").get("VLLM_HAS_FLASHINFER_CUBIN") == value

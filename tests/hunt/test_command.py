@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from pytest_vllm_repro.catalogue.pytest_runs import run_tests
+from pytest_vllm_repro.hunt.coverage import Coverage
+from pytest_vllm_repro.hunt.findings import Finding, HuntFolder
 
 COMMAND = [sys.executable, "-m", "pytest_vllm_repro.cli.main", "hunt", "--json"]
 
@@ -92,3 +94,16 @@ def test_a_folder_that_kept_only_its_progress_counts_as_tried(tmp_path):
 def test_merging_a_folder_without_a_hunt_is_refused():
     done = only_list("--merge=nowhere")
     assert (done.returncode, "nowhere holds no hunt" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "unexplained", "status"), [("http", {}, 0), ("crash", {}, 1), ("http", {"it died": 1}, 1)]
+)
+def test_a_death_without_a_case_gives_no_all_clear(tmp_path, kind, unexplained, status):
+    folder = HuntFolder(tmp_path / "findings")
+    folder.write(Path("coverage/seed-0-a.json"), Coverage(requests=9, avoided=3, unexplained=unexplained))
+    folder.save(
+        Finding(f"{kind}-00000000", "not repeated", "s", kind, None, "b", "cpu", 0, {}, {"steps": []})
+    )
+    done = subprocess.run([*COMMAND[:-1], "--budget=0"], capture_output=True, text=True)
+    assert (done.returncode, "earlier death: 3 draws" in done.stdout) == (status, True), done.stderr

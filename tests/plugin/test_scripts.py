@@ -64,7 +64,7 @@ def test_each_ending_gets_its_verdict(run_cases, pytester, standin):
         "arguments": ("blocked", "refused its arguments"),
         "lacks": ("blocked", "needs_packages"),
         "unused": ("blocked", "before it imported vLLM"),
-        "missing": ("blocked", "cannot read the script"),
+        "missing": ("blocked", "cannot read missing.py"),
     }
     for name, (verdict, words) in expected.items():
         assert (found[name][0], words in found[name][1]) == (verdict, True), (name, found[name])

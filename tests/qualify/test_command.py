@@ -111,7 +111,9 @@ def test_a_crash_where_the_old_build_gives_an_error_is_no_shared_error(command, 
     body = {"prompt": "crash-below:0.21;status:500"}
     (tmp_path / "own.jsonl").write_text(json.dumps({"url": "/v1/completions", "body": body}))
     options = [f"--from={standin('0.25.1+cpu')}", f"--to={standin('0.19.0+cpu')}", "--requests=own.jsonl"]
-    said = command("qualify", f"vllm serve {tmp_path}", *options, "--no-known-bugs", "--speed-seconds=0").stdout
+    said = command(
+        "qualify", f"vllm serve {tmp_path}", *options, "--no-known-bugs", "--speed-seconds=0"
+    ).stdout
     assert (said.startswith("NOT SAFE"), "died" in said, "both builds answer" in said) == (True, True, False)
 
 
@@ -123,7 +125,7 @@ from pytest_vllm_repro.qualify.side import Side
 
 def check(side, name, body, check=Side.check):
     judged = check(side, name, body)
-    if name == "chat" and side.settings.run_id.endswith("new"):
+    if name == "embeddings" and side.settings.run_id.endswith("new"):
         with suppress(Exception):
             side.contender.engine().complete("crash")
         while not side.contender.engines.fault():
@@ -144,5 +146,5 @@ def test_a_death_between_two_checks_is_not_safe(standin, tmp_path, own_host):
     answer = json.loads(done.stdout)
     assert (answer["safe"], [(found["kind"], found["checks"]) for found in answer["differences"]]) == (
         False,
-        [("crash", ["stream"])],
+        [("crash", ["long_prompt"])],
     )
