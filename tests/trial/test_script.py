@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.standin import add_package, make_build, replay
+from tests.standin import add_package, make_build, replay, with_httpx
 
 HEADER = """
 import httpx, math, threading
@@ -135,6 +135,25 @@ def test_it(vllm_serve):
     for env, why in (({}, "the test set OUR_MODE"), ({"OUR_MODE": "x"}, "failed in its own code")):
         status, output = script(**env)
         assert (status, why in output, "No failure" in output) == (2, True, False), output
+
+
+@pytest.mark.parametrize(
+    ("fixtures", "check", "status", "said"),
+    [
+        ("", "assert reply.status_code == 200", 2, "Verdict: failed"),
+        ("", "assert reply.status_code in (200, 500)", 0, "Verdict: clean"),
+        (", tmp_path", "pass", 2, "only the test can tell"),
+    ],
+)
+def test_the_test_judges_an_error_in_place_of_the_crash(script_of, standin, fixtures, check, status, said):
+    script = script_of(f"""
+@pytest.mark.bug(BUG)
+def test_it(vllm_serve{fixtures}):
+    reply = vllm_serve(MODEL).complete("crash-below:0.21;status:500")
+    {check}
+""")
+    exited, output = script(PYTHON=f"{with_httpx(standin, NEW)}/bin/python")
+    assert (exited, said in output) == (status, True), output
 
 
 def test_another_crash_does_not_pass_for_the_bug(script_of):

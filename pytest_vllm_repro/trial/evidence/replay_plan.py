@@ -1,5 +1,6 @@
 """What the evidence's copy of the plugin has to know besides the scenario."""
 
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -52,18 +53,26 @@ def replay_plan(
             omissions = [omission for omission in omissions if omission != _OWN_CODE]
         except NotReplayable as lack:
             omissions = [*(omission for omission in omissions if omission != _OWN_CODE), str(lack)]
-    verdict = trial.judgement.verdict
+    verdict, fault = trial.judgement.verdict, trial.judgement.fault
+    engine_failed = fault is not None and fault.kind in (FaultKind.CRASH, FaultKind.HANG)
+    runs_test = test is not None
+    if bug and engine_failed and not runs_test:
+        with suppress(NotReplayable):
+            test, code = own_code(trial, engines)
+            files |= code
     plan = {
         "engines": described,
         "platform": engines.launcher.build.platform,
         "test": test,
+        "is_in_answers": runs_test,
+        "engine_failed": engine_failed,
         "symptoms": [symptom.to_json() for symptom in bug.symptoms] if bug else [],
         "needs_values": trial.needs_values,
         "failure": signature_of(trial.judgement) if verdict is Verdict.FAILED else None,
         # A trigger's evidence is about its bug alone.
         "any_failure_counts": verdict is Verdict.CLEAN and trial.plan.role.name != "trigger",
         "omissions": omissions,
-        "when_clean": _when_clean(scenario, runs_test=test is not None),
+        "when_clean": _when_clean(scenario, runs_test=runs_test),
     }
     return plan, files
 

@@ -44,6 +44,8 @@ class Replay:
             for name, described in plan["engines"].items()
         }
         self._launched: list[ReplayedEngine] = []
+        self._met_server_error = False
+        self.omissions: list[str] = list(plan["omissions"])
         state = os.environ.get("SIMULATED_CARD_STATE")
         self._simulator = ReportReader(Path(state, "report")) if state else None
 
@@ -71,12 +73,14 @@ class Replay:
         """A bad reply may be the first sign of a dying engine, so every engine is probed afterwards."""
         own = None
         try:
-            if self._plan["test"]:
-                self._run_own_code(steps)
+            if self._plan["is_in_answers"]:
+                self._run_own_code(steps, self._start_in_order([]))
             else:
                 for _ in self._start_in_order(steps):
                     pass
                 play(steps, self._perform)
+                if self._plan["engine_failed"] and self._met_server_error:
+                    self._let_the_test_decide()
         except EngineFault as raised:
             own = raised.fault
             time.sleep(_DEATH_NOTICED_SECONDS)
@@ -86,6 +90,15 @@ class Replay:
         except EngineFault as raised:
             return raised.fault
         return own
+
+    def _let_the_test_decide(self) -> None:
+        """A live engine has answered 500 where the recorded one failed. Some tests accept that."""
+        for engine in self._launched:
+            engine.prove_alive()
+        if self._plan["test"] and not any(engine.is_stopped for engine in self._launched):
+            self._run_own_code([], iter(self._launched))
+        else:
+            self.omissions.append("only the test can tell whether it accepts the server's error")
 
     def _start_in_order(self, steps: list[Step]) -> Iterator[ReplayedEngine]:
         """Launch each engine as the test did. First, those that it replaces get their `steps` and stop."""
@@ -115,18 +128,19 @@ class Replay:
 
     def _perform(self, step: Step) -> Reply | None:
         reply = perform(self._engines[step["engine"]], step)
+        if step.get("number") and not step["is_earlier"] and reply and (reply.status or 0) >= 500:
+            self._met_server_error = True
         for engine in self._sides() if step.get("follows") and reply and reply.status else ():
             engine.watch.phase = "serving"
         return reply
 
-    def _run_own_code(self, steps: list[Step]) -> None:
+    def _run_own_code(self, steps: list[Step], engines: Iterator[ReplayedEngine]) -> None:
         if self._python != sys.executable:  # The test needs httpx, which comes with vLLM.
             asking = [self._python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
             sys.path.append(subprocess.check_output(asking, text=True).strip())
         from pytest_vllm_repro.guest.replay.body import failed_assertion
 
         recorded, new_errors = {step.get("status") for step in steps}, []
-        engines = self._start_in_order([])
 
         def serve() -> ReplayedEngine:
             engine = next(engines)
@@ -175,8 +189,9 @@ def main(evidence: str, work: str, logs: str, python: str, start: str, hang: str
     plan = json.loads((folders.evidence / "replay" / "plan.json").read_bytes())
     steps = json.loads((folders.evidence / "scenario.json").read_bytes())["steps"]
     on_cpu = plan["platform"] == "cpu" or "SIMULATED_CARD" in os.environ
-    judgement = Replay(plan, folders, Conditions(float(start), float(hang), on_cpu), python).run(steps)
-    status, meaning = exit_status(judgement, plan)
+    replay = Replay(plan, folders, Conditions(float(start), float(hang), on_cpu), python)
+    judgement = replay.run(steps)
+    status, meaning = exit_status(judgement, plan | {"omissions": replay.omissions})
     if cause := judgement.fault and judgement.fault.cause:
         print(*(f"    {frame}" for frame in cause.frames[-_FRAMES_SHOWN:]), sep="\n")
     if status != CANNOT_TELL or judgement.verdict is not Verdict.CLEAN:
