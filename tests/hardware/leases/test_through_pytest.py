@@ -49,7 +49,7 @@ def test_a_crash_on_a_lost_gpu_is_blocked_and_the_run_goes_on(run_cases, gpu_hos
             assert vllm_gpus[0].index == 1
             vllm_serve(MODEL)
         """,
-        builds=GPU_BUILD,
+        builds=("0.24.0",),  # Older ones take only indices, which may shift once a GPU is lost.
     )
     assert ran.verdicts == {
         "test_loses_it": "blocked",
