@@ -13,7 +13,7 @@ from pytest_vllm_repro.hardware.device import GIB, Device
 
 SLOT_GIB = 4  # an engine with a generated model takes 3 to 4 GB
 _MOST_SLOTS = 16
-_SIMULATED_ENGINE_GIB, _SIMULATED_CARD_GIB = 2, 1.25
+_SIMULATED_ENGINE_GIB, _SIMULATED_CARD_GIB = 2, 1.125
 
 
 def cores() -> list[int]:
