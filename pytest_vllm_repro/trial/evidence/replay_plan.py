@@ -8,6 +8,7 @@ import httpx
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.scenario.given_files import GivenFiles
 from pytest_vllm_repro.scenario.scenario import Request, Scenario
+from pytest_vllm_repro.support.output import as_json
 from pytest_vllm_repro.support.redact import REDACTED
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.evidence.own_code import NotReplayable, own_code
@@ -58,8 +59,10 @@ def replay_plan(
     runs_test = test is not None
     if bug and engine_failed and not runs_test:
         with suppress(NotReplayable):
-            test, code = own_code(trial, engines)
-            files |= code
+            described_test, code = own_code(trial, engines)
+            # Code that handles one secret may hold it, or others, in a form that redaction misses.
+            if REDACTED.encode() not in b"".join([*code.values(), as_json(scenario.to_json()).encode()]):
+                test, files = described_test, files | code
     plan = {
         "engines": described,
         "platform": engines.launcher.build.platform,
