@@ -30,7 +30,7 @@ test-real: $(READY)
 	$(BIN)/pytest tests -m real
 
 test-gpu: $(READY)
-	GPU_PYTHON=$(GPU_PYTHON) $(BIN)/pytest tests/gpu -rsP
+	GPU_PYTHON=$(GPU_PYTHON) $(BIN)/pytest tests/real_gpu -rsP
 
 test-images: $(READY)
 	$(BIN)/pytest tests/images -m images -rs

@@ -16,14 +16,14 @@ from filelock import FileLock
 
 from benchmarks.full_size import start
 from pytest_vllm_repro import models
-from pytest_vllm_repro.hardware.simulated.accuracy import (
+from pytest_vllm_repro.logs.capacity import read_capacity
+from pytest_vllm_repro.simulator.accuracy import (
     REPLAYS_FILE,
     Figures,
     Replay,
     error_of,
     read_replays,
 )
-from pytest_vllm_repro.logs.capacity import read_capacity
 
 FOLDER = Path(__file__).with_name("real_cards")
 LAUNCHES = tomllib.loads((FOLDER / "launches.toml").read_text())

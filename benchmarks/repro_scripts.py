@@ -21,8 +21,9 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
+from pytest_vllm_repro.process.environment import merge
 from pytest_vllm_repro.records.store import read_records
+from pytest_vllm_repro.simulator.cards import parse_simulated
 from pytest_vllm_repro.trial.plan import Plan, Role, Target, target_label
 from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.settings import Settings
@@ -42,7 +43,7 @@ def replay(evidence, record, folder):
         launcher, chosen = trial.engines.launcher, {"PYTHON": str(trial.build.python)}
         # This has the build's compiler and kernel cache, as the plugin's engines do.
         env = launcher.environment(launcher.command("repro.sh", "", [], chosen))
-        env = launcher.simulation.added_to(env, {}) if card else env
+        env = merge(env, launcher.simulation.env) if card else env
         script = shutil.copytree(evidence, folder / "copy") / "repro.sh"
         done = subprocess.run([script], env=env, cwd=folder, stdout=subprocess.PIPE, text=True)
     print(done.stdout, file=sys.stderr)

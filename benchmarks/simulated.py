@@ -20,8 +20,8 @@ from pytest_vllm_repro import models
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
 from pytest_vllm_repro.scenario.launch import describe_launch
+from pytest_vllm_repro.simulator.cards import parse_simulated
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
 from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.settings import Settings

@@ -11,8 +11,8 @@ from packaging.version import Version
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.builds.upstream.releases import list_releases
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue
-from pytest_vllm_repro.hardware.simulated.cards import host_for, parse_simulated
 from pytest_vllm_repro.records.record import Record, hardware_label
+from pytest_vllm_repro.simulator.cards import host_for, parse_simulated
 from pytest_vllm_repro.support.paths import replace_file
 from pytest_vllm_repro.verdict.bug import in_releases
 

@@ -8,8 +8,8 @@ from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, find_tests, run_tests
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.inventory import inventory
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost
 from pytest_vllm_repro.records.record import Record
+from pytest_vllm_repro.simulator.cards import SimulatedHost
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.verdict.bug import Bug

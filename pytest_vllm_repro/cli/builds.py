@@ -11,7 +11,7 @@ from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.builds.toolkit import toolkit_problems
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.inventory import inventory
-from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
+from pytest_vllm_repro.simulator.cards import parse_simulated
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import emit_json, say
 from pytest_vllm_repro.support.paths import cache_dir

@@ -10,7 +10,6 @@ from typing import Any
 import psutil
 
 from pytest_vllm_repro.builds.cache.installed import InstalledBuild, installed_builds
-from pytest_vllm_repro.builds.simulator import c_compiler
 from pytest_vllm_repro.builds.spec import Kind, Spec
 from pytest_vllm_repro.builds.toolkit import NVCC_FIX, host_toolkit, toolkit_problems
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue, catalogue
@@ -18,8 +17,9 @@ from pytest_vllm_repro.cli.options import AsJson
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.inventory import VENDOR_OF_PLATFORM, inventory
 from pytest_vllm_repro.hardware.leases.recovery import sweep_abandoned
-from pytest_vllm_repro.hardware.simulated.cards import MOST_CARDS, SimulatedHost, known_cards
 from pytest_vllm_repro.process.environment import ignored_variables
+from pytest_vllm_repro.simulator.cards import MOST_CARDS, SimulatedHost, known_cards
+from pytest_vllm_repro.simulator.library import c_compiler
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import emit_json
 from pytest_vllm_repro.support.paths import cache_dir, nearest_existing

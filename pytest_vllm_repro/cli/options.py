@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost, parse_simulated
+from pytest_vllm_repro.simulator.cards import SimulatedHost, parse_simulated
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import say
 

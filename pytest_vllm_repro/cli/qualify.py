@@ -13,13 +13,13 @@ from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.cli.matrix import Format as MatrixFormat
 from pytest_vllm_repro.cli.matrix import matrix
-from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
 from pytest_vllm_repro.qualify.answer import Answer
 from pytest_vllm_repro.qualify.deployment.deployment import read_deployment
 from pytest_vllm_repro.qualify.preparation import for_simulated_cards, own_build, require_files
 from pytest_vllm_repro.qualify.probes import read_requests
 from pytest_vllm_repro.qualify.report import as_markdown, as_text
 from pytest_vllm_repro.qualify.session import Qualification
+from pytest_vllm_repro.simulator.cards import parse_simulated
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import as_json as json_text
 from pytest_vllm_repro.support.output import say, show, write_text

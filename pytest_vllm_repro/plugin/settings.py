@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_vllm_repro.builds.simulator import c_compiler
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.clusters.remote.address import check_form, check_reachable
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost, parse_simulated
 from pytest_vllm_repro.plugin.options import option_name, setting
 from pytest_vllm_repro.records.store import new_run_id
+from pytest_vllm_repro.simulator.cards import SimulatedHost, parse_simulated
+from pytest_vllm_repro.simulator.library import c_compiler
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.trial.plan import Target

@@ -15,10 +15,16 @@ from pytest_vllm_repro.hardware.leases.lease import Lease
 from pytest_vllm_repro.models.generated import NO_VALUES_FILE
 from pytest_vllm_repro.process.container.environment import container_environment
 from pytest_vllm_repro.process.container.tree import ContainerTree
-from pytest_vllm_repro.process.environment import ALWAYS, ON_SIMULATED_CARDS, inherited_environment, merge
-from pytest_vllm_repro.process.simulation import Simulation
+from pytest_vllm_repro.process.environment import (
+    ALWAYS,
+    ON_SIMULATED_CARDS,
+    SEARCH_PATHS,
+    inherited_environment,
+    merge,
+)
 from pytest_vllm_repro.process.tree import ProcessTree, scratch_dir
 from pytest_vllm_repro.process.warm.fork_servers import ForkServers, WarmTree
+from pytest_vllm_repro.simulator.simulation import Simulation
 from pytest_vllm_repro.support.paths import cache_dir, replace_file
 
 _FOR_IMAGES = ("TMPDIR", "PYTHONPATH")
@@ -120,7 +126,13 @@ class Launcher:
         """Return the variables with which the command really runs."""
         if self.simulation is None:
             return environment
-        return self.simulation.added_to(ON_SIMULATED_CARDS | environment, command.env)
+        # What the test has chosen stays, but the simulator comes first on every search path.
+        ours = {
+            name: value
+            for name, value in self.simulation.env.items()
+            if name in SEARCH_PATHS or name not in command.env
+        }
+        return merge(ON_SIMULATED_CARDS | environment, ours)
 
     def _at_lasting_path(self, word: str) -> str:
         """vLLM keys its compile cache by the model's path, so a full-size model is served from the cache."""

@@ -9,7 +9,6 @@ from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.catalogue.pytest_runs import catalogue
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost
 from pytest_vllm_repro.qualify.answer import Answer
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment
 from pytest_vllm_repro.qualify.known_bugs import run_known_bugs, triggers_for
@@ -18,6 +17,7 @@ from pytest_vllm_repro.qualify.saved_tests import TEST_FILE, write_tests
 from pytest_vllm_repro.qualify.side import Side
 from pytest_vllm_repro.qualify.upgrade import Outcome, Upgrade
 from pytest_vllm_repro.scenario.launch import describe_launch
+from pytest_vllm_repro.simulator.cards import SimulatedHost
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.signals import uninterrupted

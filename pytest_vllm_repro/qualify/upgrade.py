@@ -11,12 +11,12 @@ from pytest_vllm_repro.checks.load import Load
 from pytest_vllm_repro.checks.replies import Difference, reply_differences
 from pytest_vllm_repro.checks.speed import SpeedComparison, compare_speed
 from pytest_vllm_repro.guest.probe import entry_modules
-from pytest_vllm_repro.hardware.simulated.accuracy import MeasuredError, measured_error
 from pytest_vllm_repro.qualify.defaults import CONTEXT, changed_defaults, unread_defaults
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment, option_name
 from pytest_vllm_repro.qualify.probes import COMPLETIONS, EMBEDDINGS, Probe, own_probes, users_probes
 from pytest_vllm_repro.qualify.side import Side
 from pytest_vllm_repro.qualify.start import Start, start
+from pytest_vllm_repro.simulator.accuracy import MeasuredError, measured_error
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.trial.comparison import short_load

@@ -7,10 +7,10 @@ from pathlib import Path
 from pytest_vllm_repro.builds.cache.installed import is_installed
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
-from pytest_vllm_repro.hardware.simulated.cards import MOST_CARDS, SimulatedHost
 from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.reduce.session import Reduction, ReductionSession
 from pytest_vllm_repro.scenario.sizes import device_count
+from pytest_vllm_repro.simulator.cards import MOST_CARDS, SimulatedHost
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import one_line

@@ -11,8 +11,8 @@ from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
 from pytest_vllm_repro.builds.upstream.nightly import commit_source
 from pytest_vllm_repro.builds.upstream.releases import list_releases
 from pytest_vllm_repro.builds.upstream.web import Unreachable
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost, known_cards, parse_simulated
 from pytest_vllm_repro.logs.reader import Reading
+from pytest_vllm_repro.simulator.cards import SimulatedHost, known_cards, parse_simulated
 from pytest_vllm_repro.support.errors import BadInput, ReproError
 
 # A checkout without vLLM's tags calls itself 0.1.devN.

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from pytest_vllm_repro.builds.build import Build
-from pytest_vllm_repro.builds.simulator import simulator_env
 from pytest_vllm_repro.checks.load import Load
 from pytest_vllm_repro.checks.speed import THROUGHPUT, compare_speed
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware import cpu
-from pytest_vllm_repro.process.simulation import Simulation
-from pytest_vllm_repro.process.tree import TICK
+from pytest_vllm_repro.process.tree import TICK, scratch_dir
 from pytest_vllm_repro.scenario.launch import Launch
+from pytest_vllm_repro.simulator.library import simulator_env
+from pytest_vllm_repro.simulator.simulation import Simulation
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault
@@ -37,7 +37,8 @@ def on_same_devices(engines: TrialEngines, build: Build) -> TrialEngines:
         lease.cpu_env = for_release | {"OMP_NUM_THREADS": lease.cpu_env["OMP_NUM_THREADS"]}
     launcher = replace(own, build=build, lease=lease, packages=(), extras=None)
     if own.simulation:
-        launcher.simulation = Simulation(own.simulation.host, lease, simulator_env(build, own.progress))
+        loader_env = simulator_env(build, own.progress)
+        launcher.simulation = Simulation(own.simulation.host, lease, scratch_dir(lease), loader_env)
     other = TrialEngines(launcher, engines.deadlines)
     lease.on_release.callback(other.stop)
     return other

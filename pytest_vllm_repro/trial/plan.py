@@ -9,9 +9,9 @@ from pytest_vllm_repro.builds.spec import Kind, Spec, parse_spec
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.inventory import inventory
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost
 from pytest_vllm_repro.records.record import Record, RoleName
 from pytest_vllm_repro.scenario.launch import Launch
+from pytest_vllm_repro.simulator.cards import SimulatedHost
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.verdict.bug import Bug, in_releases
 

@@ -14,7 +14,8 @@ from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.values import were_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
-from pytest_vllm_repro.hardware.simulated.report import Report
+from pytest_vllm_repro.simulator.claims import on_simulated_cards
+from pytest_vllm_repro.simulator.report import Report
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import shorten
@@ -29,7 +30,6 @@ from pytest_vllm_repro.verdict.damaged_build import damage_behind
 from pytest_vllm_repro.verdict.expectation import Outcome, expectation, outcome
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict, is_refusal, judge
-from pytest_vllm_repro.verdict.simulated import on_simulated_cards
 
 WARM_ATTEMPT = "warm-attempt"
 UNJUDGED = Judgement(Verdict.BLOCKED, "the test was ended before it could be judged")

@@ -10,7 +10,7 @@ import pytest
 
 import tests.standin
 from tests.builds.upstream import BROKEN
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.standin import PREAMBLE, read_results
 
 pytestmark = pytest.mark.timeout(600)

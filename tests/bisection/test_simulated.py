@@ -13,7 +13,7 @@ from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.cli.main import main
 from pytest_vllm_repro.records.store import RunWriter, new_run_id
 from tests.matrix.made_up import record
-from tests.simulated.conftest import WITHOUT_SIMULATOR
+from tests.simulator.host_side.conftest import WITHOUT_SIMULATOR
 from tests.standin import PREAMBLE
 
 CASE = """

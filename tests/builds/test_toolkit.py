@@ -8,7 +8,7 @@ from pytest_vllm_repro.builds import toolkit
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.builds.toolkit import toolkit_env, toolkit_problems
-from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
+from pytest_vllm_repro.simulator.cards import parse_simulated
 
 
 def touch(folder, *names, text=""):

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_vllm_repro.hardware.inventory import inventory
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 
 ONE_GPU, TWO_GPUS = "4xA30 RTX-PRO-6000 GB10 H100 8xMI300X", "4xA30 8xMI300X"
 ONE_NVIDIA = "4xA30 RTX-PRO-6000 GB10 H100"

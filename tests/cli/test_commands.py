@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import uv
 
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.standin import PREAMBLE
 
 CHECKOUT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import pytest
 from pytest_vllm_repro.builds import toolkit
 from pytest_vllm_repro.cli.doctor import doctor
 from tests.builds.conftest import install, upstream  # noqa: F401 (a fixture)
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 
 pytestmark = pytest.mark.usefixtures("own_host")
 

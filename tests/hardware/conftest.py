@@ -8,7 +8,7 @@ import pytest
 from pytest_vllm_repro.hardware.leases.lease import acquire
 from pytest_vllm_repro.hardware.leases.recovery import sweep_abandoned
 from pytest_vllm_repro.hardware.requirement import Requirement
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.hardware.helpers import PATIENCE
 
 PRELUDE = """

@@ -9,7 +9,7 @@ import pytest
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.inventory import hardware_record, inventory
 from pytest_vllm_repro.hardware.leases.lease import worker_count
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pytest_vllm_repro.builds.build import Image
 from pytest_vllm_repro.builds.container_engine import ContainerEngine, mount
 from pytest_vllm_repro.process.container import files as container_files
 from pytest_vllm_repro.process.container.files import needed_paths, working_directory
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 
 TWO_GPUS = """
 @pytest.mark.gpu(count=2)

@@ -104,7 +104,7 @@ def test_a_cell_gives_its_explanation_its_report_and_a_command_of_its_own(page, 
     expect(page.locator("#detail a")).to_have_text("Issue #41287")
     pasted = page.locator("details[open] .rerun").inner_text()
     assert re.fullmatch(
-        r"vllm-repro run \S+ --vllm=0.19.0 --vllm-simulate=[24]xa30( --vllm-trials=\d+)?", pasted
+        r"vllm-repro run \S+ --vllm=0.19.0 --vllm-simulate=(2|4|16)xa30( --vllm-trials=\d+)?", pasted
     )
     monkeypatch.chdir(tmp_path)
     assert shipped_test(pasted.split()[2]).startswith(f"{DOCS.parent}/cases/test_ray_pp.py::")

@@ -13,9 +13,9 @@ from pytest_vllm_repro import models
 from pytest_vllm_repro.engine.model_checks import UnknownModel, prepare_model
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware import cpu
-from pytest_vllm_repro.hardware.simulated.cards import parse_simulated
 from pytest_vllm_repro.models.size import least_weight_bytes
 from pytest_vllm_repro.scenario.launch import Launch, describe_launch
+from pytest_vllm_repro.simulator.cards import parse_simulated
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 
 DENSE = {

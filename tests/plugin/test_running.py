@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 
 ONE_TEST = "def test_one(vllm_serve):\n    vllm_serve(MODEL)\n"
 

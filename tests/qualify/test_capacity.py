@@ -11,7 +11,7 @@ from tests.standin import make_build
 
 WITHOUT_SIMULATOR = """
 from pytest_vllm_repro.cli.main import main
-from pytest_vllm_repro.hardware.simulated.accuracy import MeasuredError
+from pytest_vllm_repro.simulator.accuracy import MeasuredError
 from pytest_vllm_repro.qualify import upgrade
 from pytest_vllm_repro.trial import comparison
 from pytest_vllm_repro.trial.pools import host

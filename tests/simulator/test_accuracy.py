@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from benchmarks import accuracy
-from pytest_vllm_repro.hardware.simulated.accuracy import Figures, Replay, error_of, read_replays
+from pytest_vllm_repro.simulator.accuracy import Figures, Replay, error_of, read_replays
 
 
 def test_errors_are_taken_against_the_real_figure():

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from pytest_vllm_repro.builds.simulator import c_compiler, library_env
+from pytest_vllm_repro.simulator.library import c_compiler, library_env
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 
 

@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from pytest_vllm_repro.builds.install import ensure_build
-from pytest_vllm_repro.builds.simulator import simulator_env
 from pytest_vllm_repro.builds.spec import parse_spec
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost, known_cards, parse_simulated
+from pytest_vllm_repro.simulator.cards import SimulatedHost, known_cards, parse_simulated
+from pytest_vllm_repro.simulator.library import simulator_env
 from tests.simulator.running import simulated_answers
 
 pytestmark = pytest.mark.real

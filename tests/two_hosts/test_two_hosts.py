@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pytest_vllm_repro.support.paths import shipped_cases_dir
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.standin import make_build
 from tests.two_hosts.conftest import CLUSTER_RAY, PytestRun
 from tests.two_hosts.hosts import ADDRESS, HEAD_IP, RAYLET_PORT, WORKER_IP, wait_for

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.standin import PREAMBLE, read_results
 from tests.workflows.runner import REPOSITORY, Job
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from pytest_vllm_repro.hardware import cpu
-from pytest_vllm_repro.hardware.device import Device
+from pytest_vllm_repro.hardware.device import Device, Inventory
 from pytest_vllm_repro.hardware.inventory import inventory, usage
 from pytest_vllm_repro.hardware.leases import recovery
 from pytest_vllm_repro.hardware.leases.locks import unusable
@@ -18,7 +18,6 @@ from pytest_vllm_repro.hardware.leases.recovery import start_lease_guard
 from pytest_vllm_repro.hardware.leases.tickets import Ticket, open_ticket
 from pytest_vllm_repro.hardware.leases.waiting import Request, Waiter
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
 
 _FIRST_RELEASE_WITH_UUIDS = Version("0.24")
@@ -113,13 +112,13 @@ def acquire(
     timeout: float,
     on_wait: Callable[[str], None],
     release: Version | None = None,
-    simulated: SimulatedHost | None = None,
+    simulated: Inventory | None = None,
 ) -> Lease:
     """Waits for devices for a build of this platform and release (None: recent).
 
     Every lease has `simulated` cards of its own, and waits only for the host's RAM, as on a CPU build.
     """
-    found = simulated.inventory() if simulated else inventory()
+    found = simulated or inventory()
     on_cpu = platform == "cpu" or simulated is not None
     if reason := requirement.unmet(found, platform):
         raise Unavailable(reason)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.installer.extras import ensure_extras
-from pytest_vllm_repro.builds.simulator import simulator_env
 from pytest_vllm_repro.hardware.inventory import inventory
 from pytest_vllm_repro.hardware.leases.lease import acquire
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost, host_for
 from pytest_vllm_repro.process.launcher import Launcher
-from pytest_vllm_repro.process.simulation import Simulation
+from pytest_vllm_repro.process.tree import scratch_dir
 from pytest_vllm_repro.process.warm.fork_servers import ForkServers
+from pytest_vllm_repro.simulator.cards import SimulatedHost, host_for
+from pytest_vllm_repro.simulator.library import simulator_env
+from pytest_vllm_repro.simulator.simulation import Simulation
 from pytest_vllm_repro.support.errors import Unavailable
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.plan import Plan
@@ -46,12 +47,13 @@ class HostPool(DevicePool):
             timeout=settings.lease_timeout,
             on_wait=self._progress,
             release=build.release,
-            simulated=self.simulated,
+            simulated=self.inventory if self.simulated else None,
         )
         try:
             launcher = Launcher(build, lease, plan.packages, extras, progress=self._progress)
             launcher.fork_servers = self._fork_servers if warm else None
-            launcher.simulation = Simulation(self.simulated, lease, loader_env) if self.simulated else None
+            if self.simulated:
+                launcher.simulation = Simulation(self.simulated, lease, scratch_dir(lease), loader_env)
         except BaseException:
             lease.release()
             raise

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.hardware.device import Inventory
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost
+from pytest_vllm_repro.simulator.cards import SimulatedHost
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.plan import Plan
 from pytest_vllm_repro.trial.settings import Settings

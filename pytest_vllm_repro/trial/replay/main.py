@@ -13,13 +13,13 @@ from typing import Any
 
 from pytest_vllm_repro.engine.watch import Conditions
 from pytest_vllm_repro.guest.replay.player import Reply, Step, in_thread, play
-from pytest_vllm_repro.hardware.simulated.report import ReportReader
+from pytest_vllm_repro.simulator.claims import on_simulated_cards
+from pytest_vllm_repro.simulator.report import ReportReader
 from pytest_vllm_repro.trial.replay.engines import Folders, ReplayedEngine
 from pytest_vllm_repro.trial.replay.steps import perform
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FirstFault, body_fault, http_fault
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict, judge
 from pytest_vllm_repro.verdict.same_failure import signature_of
-from pytest_vllm_repro.verdict.simulated import on_simulated_cards
 from pytest_vllm_repro.verdict.symptoms import Symptom, symptom_from_json
 
 SHOWN, NOT_SHOWN, CANNOT_TELL = 1, 0, 2

@@ -12,7 +12,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.hardware.footprint import Footprint
 
 RUNS, WORKERS, GPUS = 3, 4, 8

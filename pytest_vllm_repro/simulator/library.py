@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from pytest_vllm_repro.builds.build import Build, digest
 from pytest_vllm_repro.support.errors import BadInput, Blocked
-from pytest_vllm_repro.support.paths import GUEST_DIR, cache_dir
+from pytest_vllm_repro.support.paths import cache_dir
 
-_SIMULATOR = GUEST_DIR / "simulator"
+_SIMULATOR = Path(__file__).with_name("guest")
 _SOURCES = _SIMULATOR / "native"
 _LIBRARY = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")

@@ -91,7 +91,7 @@ class GpuHost:
         monkeypatch.setattr("pytest_vllm_repro.hardware.nvidia._handles", {})
         monkeypatch.setattr("pytest_vllm_repro.hardware.nvidia._xids", {})
         monkeypatch.setattr("pytest_vllm_repro.hardware.amd._handles", {})
-        from tests.gpu_hosts.amd_path import amdsmi
+        from tests.driver_standins.amd_path import amdsmi
 
         monkeypatch.setitem(sys.modules, "amdsmi", amdsmi)
         return self

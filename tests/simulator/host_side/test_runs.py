@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.gpu_hosts import GpuHost
+from tests.driver_standins import GpuHost
 from tests.standin import add_package, make_build
 
 SERVES = """

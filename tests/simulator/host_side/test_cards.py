@@ -4,12 +4,12 @@ import pytest
 
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import host_for, known_cards, parse_simulated
-from pytest_vllm_repro.hardware.simulated.report import Report, ReportReader
+from pytest_vllm_repro.simulator.cards import host_for, known_cards, parse_simulated
+from pytest_vllm_repro.simulator.report import Report, ReportReader
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.paths import PACKAGE_DIR
 
-H100 = (PACKAGE_DIR / "hardware/simulated/known/h100.toml").read_text()
+H100 = (PACKAGE_DIR / "simulator/known/h100.toml").read_text()
 
 
 def test_each_known_card_has_a_label_of_its_own_that_says_simulated():

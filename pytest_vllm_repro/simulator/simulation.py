@@ -3,13 +3,12 @@
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from pytest_vllm_repro.guest.warm_imports import SIMULATOR_STATE
 from pytest_vllm_repro.hardware.leases.lease import Lease
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost
-from pytest_vllm_repro.hardware.simulated.report import ReportReader
-from pytest_vllm_repro.process.environment import SEARCH_PATHS, merge
-from pytest_vllm_repro.process.tree import scratch_dir
+from pytest_vllm_repro.simulator.cards import SimulatedHost
+from pytest_vllm_repro.simulator.report import ReportReader
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
 _POLL_SECONDS = 0.2
@@ -18,25 +17,17 @@ _LAST_WORDS_SECONDS = 1.0
 
 
 class Simulation:
-    def __init__(self, host: SimulatedHost, lease: Lease, loader_env: dict[str, str]) -> None:
-        """`loader_env` holds the variables that load the simulator into this build's processes."""
+    def __init__(self, host: SimulatedHost, lease: Lease, state: Path, loader_env: dict[str, str]) -> None:
+        """`state` is a folder of this lease. `loader_env` loads the simulator into the build's processes."""
         self.host = host
-        state = scratch_dir(lease)
         self.report = ReportReader(state / "report")
-        self._env = {
+        self.env = {
             # The cards' work is done on the host's cores, which leases share.
             "OMP_NUM_THREADS": lease.cpu_env["OMP_NUM_THREADS"],
             **loader_env,
             "SIMULATED_CARD": host.describe_to_simulator(),
             SIMULATOR_STATE: str(state),
         }
-
-    def added_to(self, environment: dict[str, str], chosen: dict[str, str]) -> dict[str, str]:
-        """What the test has `chosen` stays, but the simulator comes first on every search path."""
-        ours = {
-            name: value for name, value in self._env.items() if name in SEARCH_PATHS or name not in chosen
-        }
-        return merge(environment, ours)
 
     def watch_for_gaps(self, first_fault: FirstFault, is_over: Callable[[], bool]) -> None:
         """An engine that has met a gap may wait for ever, so a gap ends the trial."""

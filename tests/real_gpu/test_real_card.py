@@ -8,12 +8,12 @@ import time
 import msgspec
 import pytest
 
-from pytest_vllm_repro.builds.simulator import library_env
 from pytest_vllm_repro.hardware.device import GIB
 from pytest_vllm_repro.hardware.inventory import inventory, usage
 from pytest_vllm_repro.hardware.leases.lease import acquire
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.hardware.simulated.cards import SimulatedHost, known_cards
+from pytest_vllm_repro.simulator.cards import SimulatedHost, known_cards
+from pytest_vllm_repro.simulator.library import library_env
 from pytest_vllm_repro.support.errors import Blocked
 from tests.simulator.running import answers, simulated_answers
 

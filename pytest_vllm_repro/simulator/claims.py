@@ -2,7 +2,7 @@
 
 import re
 
-from pytest_vllm_repro.hardware.simulated.report import Report
+from pytest_vllm_repro.simulator.report import Report
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 

@@ -1,10 +1,10 @@
 import pytest
 
-from pytest_vllm_repro.hardware.simulated.report import Report
 from pytest_vllm_repro.logs.cause import Cause, Frame
+from pytest_vllm_repro.simulator.claims import on_simulated_cards
+from pytest_vllm_repro.simulator.report import Report
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
-from pytest_vllm_repro.verdict.simulated import on_simulated_cards
 
 
 def test_a_gap_is_blocked_whatever_else_happened(simulate):
