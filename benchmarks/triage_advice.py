@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from pytest_vllm_repro import models
-from pytest_vllm_repro.triage.answer import Answer
+from pytest_vllm_repro.triage.answer import TriageAnswer
 from pytest_vllm_repro.triage.inputs import read_logs
 
 LLAMA = models.llama()
@@ -83,7 +83,7 @@ def check(results):
     for file in Path(results).rglob("results.jsonl"):
         for record in map(json.loads, file.read_text().splitlines()):
             logs = list((file.parent / record["evidence"]).rglob("engine.log"))
-            report = Answer(read_logs(str(logs[0].parent))).to_json() if logs else {}
+            report = TriageAnswer(read_logs(str(logs[0].parent))).to_json() if logs else {}
             is_right = f"{report.get('advice_id')}" in record["test"].rpartition("[")[2]
             missed |= not is_right
             print("right" if is_right else "WRONG", record["test"], report.get("advice", record["reason"]))

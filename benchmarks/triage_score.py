@@ -25,7 +25,7 @@ from collections import Counter
 from pathlib import Path
 
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.triage.answer import Answer
+from pytest_vllm_repro.triage.answer import TriageAnswer
 from pytest_vllm_repro.triage.inputs import read_logs
 from tests.logs.exporting import EXPORTS
 from tests.logs.mangling import MANGLES
@@ -66,7 +66,7 @@ def plain(text):
 
 def report_on(path):
     try:
-        return Answer(read_logs(str(path))).to_json()
+        return TriageAnswer(read_logs(str(path))).to_json()
     except BadInput as error:
         return REFUSED | {"advice": str(error)}
 

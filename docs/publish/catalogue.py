@@ -11,7 +11,7 @@ from docs.publish.coverage import counts, flips, read_releases
 from docs.publish.store import read_preflights, read_store
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue
 from pytest_vllm_repro.matrix.matrix import build_matrix
-from pytest_vllm_repro.matrix.pooling import FAIR, Result
+from pytest_vllm_repro.matrix.pooling import FAIR, PooledResult
 from pytest_vllm_repro.matrix.render.markdown import escape
 from pytest_vllm_repro.matrix.render.wording import report_text
 from pytest_vllm_repro.records.record import is_simulated_label
@@ -49,7 +49,7 @@ class Measurement(NamedTuple):
     result: str
 
 
-def measurements(results: Iterable[Result], store: Path) -> Iterator[Measurement]:
+def measurements(results: Iterable[PooledResult], store: Path) -> Iterator[Measurement]:
     for each in results:
         if each.verdict in FAIR:
             mask = each.sample.masked_by

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue
 from pytest_vllm_repro.matrix.anonymous import without_paths
-from pytest_vllm_repro.matrix.columns import Build
+from pytest_vllm_repro.matrix.columns import MatrixBuild
 from pytest_vllm_repro.matrix.excerpts import cause_line, find_log, read_excerpt
 from pytest_vllm_repro.matrix.pooling import FAIR
 from pytest_vllm_repro.plugin.preflight import PREFLIGHT_FILE
@@ -93,7 +93,7 @@ def _identity(record: Record) -> tuple[str, ...]:
 
 def _belongs(record: Record, tests: dict[str, CaseTest]) -> bool:
     test = tests.get(record["test"])
-    build = Build.from_record(record["build"], 0)
+    build = MatrixBuild.from_record(record["build"], 0)
     if test is None or test.case != record["case"] or build.kind != "release" or "/" in build.spec:
         return False
     # A host that lacks the hardware says nothing about the release.

@@ -27,7 +27,7 @@ _GIVE_UP_AFTER = 20
 
 
 @dataclass(frozen=True)
-class Limits:
+class SearchLimits:
     confidence: float = 0.95
     max_trials: int = 1000
     flaky: bool = False
@@ -39,7 +39,7 @@ class BisectRun:
     def __init__(
         self,
         build_range: BuildRange,
-        limits: Limits,
+        limits: SearchLimits,
         *,
         resume: ResumeFile,
         installs: Installs,

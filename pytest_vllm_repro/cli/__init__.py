@@ -19,11 +19,11 @@ def start() -> None:
 
 def _triage(log: str, *, as_json: bool) -> None:
     from pytest_vllm_repro.support.errors import BadInput, ReproError
-    from pytest_vllm_repro.triage.answer import Answer
+    from pytest_vllm_repro.triage.answer import TriageAnswer
     from pytest_vllm_repro.triage.inputs import read_logs
 
     try:
-        answer = Answer(read_logs(log))
+        answer = TriageAnswer(read_logs(log))
         if as_json:
             emit_json(answer.to_json())
         else:

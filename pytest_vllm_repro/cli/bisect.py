@@ -11,7 +11,7 @@ from pytest_vllm_repro.bisection.build_range import check_order, plan_range
 from pytest_vllm_repro.bisection.installs import Installs
 from pytest_vllm_repro.bisection.report import render
 from pytest_vllm_repro.bisection.resume import ResumeFile
-from pytest_vllm_repro.bisection.run import BisectRun, Limits
+from pytest_vllm_repro.bisection.run import BisectRun, SearchLimits
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
@@ -26,8 +26,8 @@ def bisect(
         list[str],
         typer.Argument(metavar="BUILDS", help="OLD and NEW, or every build to search, oldest first."),
     ],
-    confidence: shared.Confidence = Limits.confidence,
-    max_trials: shared.MaxTrials = Limits.max_trials,
+    confidence: shared.Confidence = SearchLimits.confidence,
+    max_trials: shared.MaxTrials = SearchLimits.max_trials,
     flaky: shared.Flaky = False,
     max_disk: Annotated[
         float, typer.Option(min=0, metavar="GIB", help="The most disk for the builds that bisect installs.")
@@ -59,7 +59,7 @@ def bisect(
         resume = _open_resume_file(chosen, fresh)
         bisect_run = BisectRun(
             build_range,
-            Limits(confidence, max_trials, flaky, warm, prefetch),
+            SearchLimits(confidence, max_trials, flaky, warm, prefetch),
             resume=resume,
             installs=Installs(resume, cap_bytes=max_disk * 2**30, say=say),
             run_trial=chosen.run,

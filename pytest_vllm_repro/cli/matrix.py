@@ -12,7 +12,7 @@ import typer
 
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue, catalogue
 from pytest_vllm_repro.matrix.anonymous import without_paths
-from pytest_vllm_repro.matrix.answers import Report, make_report
+from pytest_vllm_repro.matrix.answers import MatrixReport, make_report
 from pytest_vllm_repro.matrix.matrix import Matrix, build_matrix
 from pytest_vllm_repro.matrix.moves import plan_moves
 from pytest_vllm_repro.matrix.render.data import render_json
@@ -123,7 +123,7 @@ def _load(paths: list[Path], hide_paths: bool, known: Catalogue | None) -> Matri
     return loaded
 
 
-def _render(report: Report, form: Format, output: Path | None, title: str, hide_paths: bool) -> str:
+def _render(report: MatrixReport, form: Format, output: Path | None, title: str, hide_paths: bool) -> str:
     if form is Format.html:
         from pytest_vllm_repro.matrix.render.html import render_html  # only this format needs jinja2
 

@@ -13,7 +13,7 @@ from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.cli.matrix import Format as MatrixFormat
 from pytest_vllm_repro.cli.matrix import matrix
-from pytest_vllm_repro.qualify.answer import Answer
+from pytest_vllm_repro.qualify.answer import UpgradeAnswer
 from pytest_vllm_repro.qualify.deployment.deployment import read_deployment
 from pytest_vllm_repro.qualify.preparation import for_simulated_cards, own_build, require_files
 from pytest_vllm_repro.qualify.probes import read_requests
@@ -134,7 +134,7 @@ def _check_targets(save: Path | None, paths: list[Path], outputs: list[Path]) ->
             raise BadInput(f"cannot write to {path}. Choose another place.")
 
 
-def _render(answer: Answer, ending: str) -> str:
+def _render(answer: UpgradeAnswer, ending: str) -> str:
     if ending == ".json":
         return json_text(answer.to_json()) + "\n"
     return (as_markdown if ending == ".md" else as_text)(answer.to_json(), answer.deployment.lines())

@@ -16,7 +16,7 @@ from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import emit_json, say, show
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import one_line
-from pytest_vllm_repro.triage.answer import Answer
+from pytest_vllm_repro.triage.answer import TriageAnswer
 from pytest_vllm_repro.triage.draft import check_case_path, draft_case
 from pytest_vllm_repro.triage.inputs import read_logs
 from pytest_vllm_repro.triage.reproduce import Reproducer, Reproduction
@@ -75,7 +75,7 @@ def triage(
     if len(logs) > 1 and (reproduce or new_case):
         names = "".join(f"\n  {log.found_at}" for log in logs)
         raise BadInput(f"{file} holds {len(logs)} different failures. Name the log of one:{names}")
-    answer = Answer(logs, cases or ())
+    answer = TriageAnswer(logs, cases or ())
     report = answer.to_json()
     if not as_json:
         show(str(answer))

@@ -7,7 +7,7 @@ import typer
 
 from pytest_vllm_repro.bisection.answer import trials_of
 from pytest_vllm_repro.bisection.proof import prove
-from pytest_vllm_repro.bisection.run import Limits
+from pytest_vllm_repro.bisection.run import SearchLimits
 from pytest_vllm_repro.builds.install import check_spec
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.catalogue.chosen import choose_test
@@ -21,8 +21,8 @@ def verify(
     case: shared.Case,
     base: Annotated[str, typer.Argument(metavar="BASE", help="A build that has the bug.")],
     patched: Annotated[str, typer.Argument(metavar="PATCHED", help="The build with the fix.")],
-    confidence: shared.Confidence = Limits.confidence,
-    max_trials: shared.MaxTrials = Limits.max_trials,
+    confidence: shared.Confidence = SearchLimits.confidence,
+    max_trials: shared.MaxTrials = SearchLimits.max_trials,
     flaky: shared.Flaky = False,
     results: shared.Results = Path("vllm-results"),
     start_timeout: shared.StartTimeout = None,

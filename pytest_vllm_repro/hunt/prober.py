@@ -39,7 +39,7 @@ _NOT_IMPLEMENTED = 501
 
 
 @dataclass(frozen=True)
-class Effect:
+class RequestEffect:
     """What a request did."""
 
     fault: Fault | None = None
@@ -88,7 +88,7 @@ class Prober:
             return None
         return self._finding_in(judgement)
 
-    def send(self, request: Request) -> Effect:
+    def send(self, request: Request) -> RequestEffect:
         assert self.engine
         log = self.engine._server.running.log
         logged = log.stat().st_size
@@ -97,7 +97,7 @@ class Prober:
         self.coverage.requests += result is None or result.judgement.is_fair
         if fault and fault.status:
             fault = replace(fault, cause=read_log(log, start=logged).survived)
-        return Effect(fault, reply if self.engine else None)
+        return RequestEffect(fault, reply if self.engine else None)
 
     def attempt(self, scenario: Scenario, bug: Bug, *, fresh: bool) -> Record:
         """Return the record of the last step. Unless `fresh`, the engine has had earlier requests."""

@@ -13,7 +13,7 @@ from pytest_vllm_repro.hunt.coverage import Coverage, tally
 from pytest_vllm_repro.hunt.drawing import draw
 from pytest_vllm_repro.hunt.findings import Finding, HuntFolder, Stored, finding_id, summary_of, symptom_for
 from pytest_vllm_repro.hunt.known import similar_triggers, surely_known
-from pytest_vllm_repro.hunt.prober import Effect, Prober
+from pytest_vllm_repro.hunt.prober import Prober, RequestEffect
 from pytest_vllm_repro.hunt.requests import Requests
 from pytest_vllm_repro.hunt.schema import OpenApi
 from pytest_vllm_repro.hunt.setups import Flags, accepted_options, combinations
@@ -53,7 +53,7 @@ _ON_CPU, _ON_GPU = _Round(1, 5, 1000, 400), _Round(8, 2, 200, 30)
 
 
 @dataclass
-class Progress:
+class HuntProgress:
     """All that a resumed hunt needs in order to go on as if it had not stopped."""
 
     round: int = 0
@@ -82,7 +82,7 @@ class Hunt:
             self._build = trial.build
             self._hardware = hardware_label(result_of(trial).record["hardware"])
             name = f"seed-{self._seed}-{digest(self._build.id, self._hardware)}.json"
-            progress = self._stored(Path("progress", name), Progress())
+            progress = self._stored(Path("progress", name), HuntProgress())
             coverage = self._stored(Path("coverage", name), Coverage(requests=progress.fields_tried))
             self._prober.coverage = coverage
             coverage.build, coverage.hardware, coverage.seed = (
@@ -102,7 +102,7 @@ class Hunt:
         stored = self._folder.path / file
         return self._folder.read(stored, type(default)) if stored.exists() else default
 
-    def _hunt(self, name: str, progress: Progress, end: float) -> None:
+    def _hunt(self, name: str, progress: HuntProgress, end: float) -> None:
         requests = self._requests()
         for finding in self._own_findings():
             self._take_up(finding)
@@ -127,7 +127,7 @@ class Hunt:
         self._prober.coverage.fields = len(requests.variations)
         return requests
 
-    def _round(self, requests: Requests, progress: Progress) -> None:
+    def _round(self, requests: Requests, progress: HuntProgress) -> None:
         on_gpu, key = self._build.platform != "cpu", f"{self._seed}-{progress.round}"
         size = _ON_GPU if on_gpu else _ON_CPU
         for model in draw(odd_models(on_gpu=on_gpu), size.models, key):
@@ -152,7 +152,7 @@ class Hunt:
             self._next_options(progress, key, mixtures[number :: size.setups][:_REQUESTS_FOR_A_SETUP])
         progress.round += 1
 
-    def _next_options(self, progress: Progress, key: str, requests: list[Request]) -> None:
+    def _next_options(self, progress: HuntProgress, key: str, requests: list[Request]) -> None:
         if not progress.setups_left:
             options = accepted_options(self._build, self._hardware, lambda: self._prober.open().engines)
             progress.setups_left = combinations(options, key) or [{}]
@@ -179,12 +179,12 @@ class Hunt:
         replies = [self._send(launch, request).reply for request in requests if self._prober.engine]
         return any(reply and reply.is_success and "tokenize" not in reply.url.path for reply in replies)
 
-    def _send(self, launch: Launch, request: Request) -> Effect:
+    def _send(self, launch: Launch, request: Request) -> RequestEffect:
         if self._steering.avoids(launch, request):
             self._prober.coverage.avoided += 1
-            return Effect()
+            return RequestEffect()
         self._prober.serve(launch)
-        outcome = self._prober.send(request) if self._prober.engine else Effect()
+        outcome = self._prober.send(request) if self._prober.engine else RequestEffect()
         if outcome.fault:
             self._found(outcome.fault, launch)
         return outcome

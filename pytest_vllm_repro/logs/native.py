@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pytest_vllm_repro.logs.cause import Frame
 from pytest_vllm_repro.logs.text.lines import CLASS_ENDING, FRAME, Line
-from pytest_vllm_repro.logs.tracebacks import MESSAGE_CHARS, Raised, Report, add_report
+from pytest_vllm_repro.logs.tracebacks import MESSAGE_CHARS, ExceptionChain, Raised, add_report
 
 REJECTED = "SystemExit"
 KERNEL_ASSERTION = "CUDA error"
@@ -107,10 +107,10 @@ def with_whole_assertions(lines: Iterable[Line]) -> Iterator[Line]:
 
 class NativeCollector:
     def __init__(self) -> None:
-        self.reports: list[Report] = []
-        self.mentions: list[Report] = []
+        self.reports: list[ExceptionChain] = []
+        self.mentions: list[ExceptionChain] = []
         """Exceptions that are quoted inside a sentence."""
-        self.kernel_assertions: list[Report] = []
+        self.kernel_assertions: list[ExceptionChain] = []
         self._stack_lines_left = 0
         self._in_current_thread = False
         self._awaits_what: Raised | None = None
@@ -131,7 +131,7 @@ class NativeCollector:
     def _read_death(self, line: Line, text: str) -> None:
         if "ssertion " in text and (found := _IN_A_KERNEL.search(text)):
             raised = Raised(KERNEL_ASSERTION, f"a device-side assert failed: {found['condition']}", line)
-            self.kernel_assertions = self.kernel_assertions or [Report([raised], quoted=True)]
+            self.kernel_assertions = self.kernel_assertions or [ExceptionChain([raised], quoted=True)]
             return
         for name, pattern in _DEATHS:
             if found := pattern.search(text):
@@ -155,11 +155,11 @@ class NativeCollector:
             and (found := _MENTION.search(text))
             and found.start()
         ):
-            add_report(self.mentions, Report([Raised(found[1], found[2].strip(), line)], quoted=True))
+            add_report(self.mentions, ExceptionChain([Raised(found[1], found[2].strip(), line)], quoted=True))
 
     def _add(self, name: str, message: str, line: Line) -> Raised:
         raised = Raised(name, message, line)
-        add_report(self.reports, Report([raised], native=True))
+        add_report(self.reports, ExceptionChain([raised], native=True))
         self._stack_lines_left = _STACK_LINES
         self._in_current_thread = "Segfault encountered" in message
         return raised

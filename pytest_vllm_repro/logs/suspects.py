@@ -7,7 +7,7 @@ from enum import IntEnum
 from pytest_vllm_repro.logs.aftermath import Aftermath, aftermath_of
 from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.logs.native import REJECTED
-from pytest_vllm_repro.logs.tracebacks import Raised, Report
+from pytest_vllm_repro.logs.tracebacks import ExceptionChain, Raised
 
 
 class Weight(IntEnum):
@@ -23,7 +23,7 @@ class Suspect:
     cause: Cause
     weight: Weight
     aftermath: Aftermath | None
-    report: Report
+    report: ExceptionChain
 
     @property
     def order(self) -> int:
@@ -85,7 +85,7 @@ _RANK_IN_MESSAGE = re.compile(r"\bRank (\d{1,5})\]")
 _RAY_ACTOR = re.compile(r"ray::(\w+)\.\S* \(pid=")
 
 
-def suspect_from(report: Report) -> Suspect:
+def suspect_from(report: ExceptionChain) -> Suspect:
     files = " ".join({frame.file for raised in report.chain for frame in raised.frames})
     root, frames = _root(report, files)
     name, message = root.name, root.message.strip()
@@ -107,7 +107,7 @@ def suspect_from(report: Report) -> Suspect:
     return Suspect(cause, weight, aftermath, report)
 
 
-def _root(report: Report, files: str) -> tuple[Raised, list[Frame]]:
+def _root(report: ExceptionChain, files: str) -> tuple[Raised, list[Frame]]:
     """The exception that explains the chain, with the frames that led to it."""
     later, *earlier = reversed(_unwrapped(report.chain))
     root, frames = later, list(later.frames)
@@ -150,11 +150,11 @@ def _explains(earlier: Raised, later: Raised, declared_cause: bool, files: str) 
     return len(said) >= 20 and said in later.message
 
 
-def _was_refused(report: Report) -> bool:
+def _was_refused(report: ExceptionChain) -> bool:
     return any(_REFUSED.match(raised.message) for raised in report.chain)
 
 
-def _weigh(report: Report, files: str) -> Weight:
+def _weigh(report: ExceptionChain, files: str) -> Weight:
     first, last = report.chain[0], report.chain[-1]
     if report.native:
         return Weight.FATAL
@@ -180,7 +180,7 @@ def _weigh(report: Report, files: str) -> Weight:
     return Weight.UNCLEAR
 
 
-def _process(report: Report, root: Raised) -> str | None:
+def _process(report: ExceptionChain, root: Raised) -> str | None:
     for raised in report.chain:
         if actor := _RAY_ACTOR.search(raised.message[:500]):
             return actor[1]

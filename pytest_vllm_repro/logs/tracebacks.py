@@ -40,7 +40,7 @@ class Raised:
 
 
 @dataclass
-class Report:
+class ExceptionChain:
     """One exception with those chained to it, in the order printed."""
 
     chain: list[Raised]
@@ -54,7 +54,7 @@ class Report:
     """The order of its `Traceback` line, unless that is cut off."""
 
 
-def add_report(reports: list[Report], report: Report) -> None:
+def add_report(reports: list[ExceptionChain], report: ExceptionChain) -> None:
     """Append, giving up the middle of a flood."""
     if len(reports) >= _MOST_REPORTS:
         del reports[_MOST_REPORTS // 4 : -_MOST_REPORTS // 4]
@@ -69,7 +69,7 @@ class _Stream:
     lead_in: str = ""
     began: int | None = None
     last_frame: Line | None = None
-    report: Report | None = None
+    report: ExceptionChain | None = None
     link: Link | None = None
     message_lines_left: int = 0
 
@@ -107,9 +107,9 @@ _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 
 class TracebackCollector:
     def __init__(self) -> None:
-        self.reports: list[Report] = []
+        self.reports: list[ExceptionChain] = []
         self.cut_off = False
-        self.unfinished: list[Report] = []
+        self.unfinished: list[ExceptionChain] = []
         """Tracebacks that never reached their exception, which therefore has no name."""
         self._last_order = 0
         self._streams: dict[tuple[Writer, str | None, str | None], _Stream] = {}
@@ -180,7 +180,7 @@ class TracebackCollector:
             raised.link = stream.link
             stream.report.chain.append(raised)
         else:
-            stream.report = Report([raised], stream.lead_in, began=stream.began)
+            stream.report = ExceptionChain([raised], stream.lead_in, began=stream.began)
             add_report(self.reports, stream.report)
         stream.open, stream.link = False, None
         # A KeyError's message is a repr, which has one line.
@@ -212,12 +212,12 @@ class TracebackCollector:
             self._recent.setdefault(line.writer, deque(maxlen=2)).append(text[:300])
 
 
-def _unfinished(stream: _Stream) -> Report | None:
+def _unfinished(stream: _Stream) -> ExceptionChain | None:
     if not (stream.open and stream.frames and stream.last_frame):
         return None
     earlier = stream.report.chain if stream.link and stream.report else []
     nameless = Raised("", "", stream.last_frame, list(stream.frames))
-    return Report([*earlier, nameless], stream.lead_in, began=stream.began)
+    return ExceptionChain([*earlier, nameless], stream.lead_in, began=stream.began)
 
 
 def _exception(line: Line, text: str, stream: _Stream) -> Raised | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pytest_vllm_repro.matrix.baseline import Change, compare
 from pytest_vllm_repro.matrix.columns import Column
-from pytest_vllm_repro.matrix.matrix import HardwareTable, Matrix, Outcome, Row, State
+from pytest_vllm_repro.matrix.matrix import HardwareTable, Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.matrix.moves import best_build, weigh_builds
 from pytest_vllm_repro.matrix.pooling import FAIR, Test
 
@@ -74,7 +74,7 @@ def history(matrix: Matrix, table: HardwareTable, row: Row) -> History:
     return History(row, tried, spans, workarounds, table.simulated)
 
 
-def _workaround(found: Workaround, outcomes: dict[Column, Outcome], bad: list[Column]) -> Workaround:
+def _workaround(found: Workaround, outcomes: dict[Column, PooledOutcome], bad: list[Column]) -> Workaround:
     for column in bad:
         outcome = outcomes.get(column)
         if outcome and outcome.result.verdict in FAIR:
@@ -85,7 +85,7 @@ def _workaround(found: Workaround, outcomes: dict[Column, Outcome], bad: list[Co
 
 class Gap(NamedTuple):
     test: Test
-    outcome: Outcome | None
+    outcome: PooledOutcome | None
     """None if the test never ran on this build."""
 
 
@@ -171,7 +171,7 @@ class Section:
 
 
 @dataclass
-class Report:
+class MatrixReport:
     matrix: Matrix
     sections: list[Section]
     changes: list[Change] | None
@@ -182,10 +182,10 @@ class Report:
         return [change for change in self.changes or () if change.regression]
 
 
-def make_report(matrix: Matrix, baseline: Matrix | None = None) -> Report:
+def make_report(matrix: Matrix, baseline: Matrix | None = None) -> MatrixReport:
     sections = []
     for table in matrix.tables:
         bugs = (row for row, cells in table.cells.items() if cells and row.kind == "bug")
         histories = {row: history(matrix, table, row) for row in bugs}
         sections.append(Section(table, choose_build(matrix, table), histories))
-    return Report(matrix, sections, compare(baseline, matrix) if baseline else None)
+    return MatrixReport(matrix, sections, compare(baseline, matrix) if baseline else None)

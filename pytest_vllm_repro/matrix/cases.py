@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.logs.cause import Cause, Frame
-from pytest_vllm_repro.matrix.columns import Build
+from pytest_vllm_repro.matrix.columns import MatrixBuild
 from pytest_vllm_repro.matrix.pooling import ResultPool, Test
 from pytest_vllm_repro.records.record import BugRecord, short_name
 from pytest_vllm_repro.records.store import Stored
@@ -82,6 +82,6 @@ def claimed_ranges(bug: BugRecord | None) -> list[str]:
     return list(filter(is_specifier, bug.get("affects", ()))) if bug else []
 
 
-def claims(ranges: list[str], build: Build) -> bool | None:
+def claims(ranges: list[str], build: MatrixBuild) -> bool | None:
     """Whether `affects` includes the build. None if it says nothing about it."""
     return in_releases(build.number, ranges) if ranges and build.kind == "release" and build.number else None

@@ -33,7 +33,7 @@ def day(time: float) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Build:
+class MatrixBuild:
     id: str | None
     spec: str
     version: str | None
@@ -89,7 +89,7 @@ class Column(NamedTuple):
     kind: Kind
 
 
-def columns_of(builds_on: Mapping[str, Iterable[Build]]) -> dict[tuple[str, Build], Column]:
+def columns_of(builds_on: Mapping[str, Iterable[MatrixBuild]]) -> dict[tuple[str, MatrixBuild], Column]:
     """The column of each build on each hardware.
 
     A release is another build on each platform, and yet one column. Two builds on one hardware never share.
@@ -107,17 +107,17 @@ def columns_of(builds_on: Mapping[str, Iterable[Build]]) -> dict[tuple[str, Buil
     return {key: columns[label] for key, label in labels.items()}
 
 
-def _labels(builds: Iterable[Build]) -> dict[Build, str]:
-    namesakes: dict[str, list[Build]] = defaultdict(list)
+def _labels(builds: Iterable[MatrixBuild]) -> dict[MatrixBuild, str]:
+    namesakes: dict[str, list[MatrixBuild]] = defaultdict(list)
     for build in builds:
         namesakes[build.name].append(build)
-    labels: dict[Build, str] = {}
+    labels: dict[MatrixBuild, str] = {}
     for name, group in namesakes.items():
         labels.update(zip(group, _tell_apart(name, group), strict=True))
     return labels
 
 
-def _tell_apart(name: str, group: Sequence[Build]) -> list[str]:
+def _tell_apart(name: str, group: Sequence[MatrixBuild]) -> list[str]:
     ids = [one_line(build.id or "not installed") for build in group]
     attempts = (
         [name] * len(group),
@@ -129,7 +129,7 @@ def _tell_apart(name: str, group: Sequence[Build]) -> list[str]:
     return next((labels for labels in attempts if len(set(labels)) == len(group)), numbered)
 
 
-def _places(builds: set[Build]) -> dict[Build, int]:
+def _places(builds: set[MatrixBuild]) -> dict[MatrixBuild, int]:
     released: dict[Version, float | None] = {}
     for build in builds:
         if build.kind == "release" and build.number:
@@ -139,7 +139,7 @@ def _places(builds: set[Build]) -> dict[Build, int]:
     releases = sorted(released.items())
 
     # A key starts with the number of releases that are no later than the build.
-    keys: dict[Build, tuple[int, int, float, Version]] = {}
+    keys: dict[MatrixBuild, tuple[int, int, float, Version]] = {}
     passed = 0
     for build in sorted(builds, key=lambda build: (build.time or 0, build.number or _LOWEST)):
         if build.kind == "nightly" and build.time:

@@ -9,8 +9,16 @@ from typing import Literal, NamedTuple
 
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
 from pytest_vllm_repro.matrix.cases import describe_cases, is_for_other_hardware, name_masks, only_of
-from pytest_vllm_repro.matrix.columns import Build, Column, columns_of
-from pytest_vllm_repro.matrix.pooling import FAIR, STRENGTH, Devices, Result, ResultPool, Test, pool_records
+from pytest_vllm_repro.matrix.columns import Column, MatrixBuild, columns_of
+from pytest_vllm_repro.matrix.pooling import (
+    FAIR,
+    STRENGTH,
+    Devices,
+    PooledResult,
+    ResultPool,
+    Test,
+    pool_records,
+)
 from pytest_vllm_repro.records.record import VerdictName, is_simulated_label
 from pytest_vllm_repro.records.store import Stored
 
@@ -38,10 +46,10 @@ class Row(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outcome:
+class PooledOutcome:
     """What stands for one test on one build and hardware."""
 
-    result: Result
+    result: PooledResult
     state: State
     stale: bool
     """The test's source has changed since."""
@@ -63,7 +71,7 @@ class Cell:
     runs: int
     stale: bool
     doubtful: bool
-    lead: Outcome
+    lead: PooledOutcome
     """The outcome that decided the cell."""
 
 
@@ -72,10 +80,10 @@ class HardwareTable:
     """One kind of hardware."""
 
     hardware: str
-    builds: dict[Column, Build]
+    builds: dict[Column, MatrixBuild]
     """Oldest first."""
     devices: list[Devices]
-    outcomes: dict[Test, dict[Column, Outcome]]
+    outcomes: dict[Test, dict[Column, PooledOutcome]]
     cells: dict[Row, dict[Column, Cell]]
     """Each row's cells are oldest first. What never ran has no cell, and what cannot run here no row."""
 
@@ -83,7 +91,7 @@ class HardwareTable:
     def simulated(self) -> bool:
         return is_simulated_label(self.hardware)
 
-    def outcomes_of(self, tests: Iterable[Test], column: Column) -> list[Outcome]:
+    def outcomes_of(self, tests: Iterable[Test], column: Column) -> list[PooledOutcome]:
         return [found for test in tests if (found := self.outcomes.get(test, {}).get(column))]
 
 
@@ -98,7 +106,7 @@ class Matrix:
         return sorted(self.builds)
 
     @cached_property
-    def builds(self) -> dict[Column, Build]:
+    def builds(self) -> dict[Column, MatrixBuild]:
         """For each column, its build on one of the kinds of hardware."""
         return {column: build for table in self.tables for column, build in table.builds.items()}
 
@@ -108,7 +116,7 @@ def build_matrix(stored: Iterable[Stored], known: Catalogue | None = None) -> Ma
     pool = pool_records(only_of(known, stored) if known else stored)
     needs = describe_cases(pool, known) if known else {}
     name_masks(pool)
-    results_on: dict[str, list[Result]] = defaultdict(list)
+    results_on: dict[str, list[PooledResult]] = defaultdict(list)
     for result in pool.results:
         results_on[result.hardware].append(result)
     columns = columns_of({name: {result.build for result in found} for name, found in results_on.items()})
@@ -134,12 +142,12 @@ def _rows(tests: set[Test]) -> dict[Row, list[Test]]:
 
 def _table(
     hardware: str,
-    results: Sequence[Result],
-    column_of: dict[Build, Column],
+    results: Sequence[PooledResult],
+    column_of: dict[MatrixBuild, Column],
     rows: dict[Row, list[Test]],
     pool: ResultPool,
 ) -> HardwareTable:
-    results_of: dict[Test, list[Result]] = defaultdict(list)
+    results_of: dict[Test, list[PooledResult]] = defaultdict(list)
     for result in sorted(results, key=lambda result: column_of[result.build].order):
         results_of[result.test].append(result)
     outcomes = {test: _outcomes(test, found, column_of, pool) for test, found in results_of.items()}
@@ -153,16 +161,16 @@ def _table(
 
 
 def _outcomes(
-    test: Test, results: Sequence[Result], column_of: dict[Build, Column], pool: ResultPool
-) -> dict[Column, Outcome]:
+    test: Test, results: Sequence[PooledResult], column_of: dict[MatrixBuild, Column], pool: ResultPool
+) -> dict[Column, PooledOutcome]:
     """The outcomes of one test, whose `results` are oldest first."""
     digest, bug = pool.digests[test.name], pool.bugs.get(test.case or "")
     # A bug that is known to be flaky starts with one miss, so that a lucky hit does not pass for certainty.
     proof: dict[str, _Proof] = defaultdict(lambda: _Proof(trials=1 if bug and bug["flaky"] else 0))
-    outcomes: dict[Column, Outcome] = {}
+    outcomes: dict[Column, PooledOutcome] = {}
     for result in results:
         column = column_of[result.build]
-        outcome = Outcome(result, _STATE_OF[result.verdict], result.digest != digest)
+        outcome = PooledOutcome(result, _STATE_OF[result.verdict], result.digest != digest)
         if test.role == "trigger":
             # A hit proves only the version of the trigger that made it.
             proof[result.digest].judge(outcome, column)
@@ -172,7 +180,7 @@ def _outcomes(
     return outcomes
 
 
-def _relevance(outcome: Outcome) -> tuple[bool, bool, float]:
+def _relevance(outcome: PooledOutcome) -> tuple[bool, bool, float]:
     return outcome.result.verdict in FAIR, not outcome.stale, outcome.result.sample.time
 
 
@@ -184,7 +192,7 @@ class _Proof:
     hits: int = 0
     trials: int = 0
 
-    def judge(self, outcome: Outcome, column: Column) -> None:
+    def judge(self, outcome: PooledOutcome, column: Column) -> None:
         result = outcome.result
         if result.verdict == "reproduced":
             if self.first_place is None:
@@ -199,15 +207,15 @@ class _Proof:
                 outcome.state = State.UNPROVEN
 
 
-def _cells(tests: Iterable[dict[Column, Outcome]]) -> dict[Column, Cell]:
-    outcomes_on: dict[Column, list[Outcome]] = defaultdict(list)
+def _cells(tests: Iterable[dict[Column, PooledOutcome]]) -> dict[Column, Cell]:
+    outcomes_on: dict[Column, list[PooledOutcome]] = defaultdict(list)
     for outcomes in tests:
         for column, outcome in outcomes.items():
             outcomes_on[column].append(outcome)
     return {column: _cell(outcomes_on[column]) for column in sorted(outcomes_on)}
 
 
-def _cell(outcomes: Sequence[Outcome]) -> Cell:
+def _cell(outcomes: Sequence[PooledOutcome]) -> Cell:
     lead = outcomes[0] if len(outcomes) == 1 else max(outcomes, key=_weight)
     hits = trials = runs = 0
     for outcome in outcomes:
@@ -218,6 +226,6 @@ def _cell(outcomes: Sequence[Outcome]) -> Cell:
     return Cell(lead.state, lead.result.verdict, hits, trials, runs, lead.stale, lead.doubtful, lead)
 
 
-def _weight(outcome: Outcome) -> tuple[int, bool, bool, float]:
+def _weight(outcome: PooledOutcome) -> tuple[int, bool, bool, float]:
     fixed = outcome.state is State.FIXED
     return STRENGTH[outcome.result.verdict], not outcome.stale, fixed, -outcome.miss_chance

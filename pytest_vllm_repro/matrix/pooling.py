@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from pytest_vllm_repro.matrix.columns import Build, timestamp
+from pytest_vllm_repro.matrix.columns import MatrixBuild, timestamp
 from pytest_vllm_repro.records.record import (
     BugRecord,
     CauseRecord,
@@ -68,10 +68,10 @@ class Sample(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Result:
+class PooledResult:
     test: Test
     digest: str
-    build: Build
+    build: MatrixBuild
     hardware: str
     verdict: VerdictName
     hits: int
@@ -80,7 +80,7 @@ class Result:
     """How many records had this verdict."""
     sample: Sample
 
-    def absorb(self, other: "Result") -> None:
+    def absorb(self, other: "PooledResult") -> None:
         self.hits += other.hits
         self.trials += other.trials
         if other.verdict == self.verdict:
@@ -93,7 +93,7 @@ class Result:
 
 @dataclass
 class ResultPool:
-    results: list[Result] = field(default_factory=list)
+    results: list[PooledResult] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)
     """The current digest of each test: the one that ran last."""
     bugs: dict[str, BugRecord] = field(default_factory=dict)
@@ -115,11 +115,11 @@ def pool_records(stored: Iterable[Stored]) -> ResultPool:
 class _Pooler:
     def __init__(self) -> None:
         self.pool = ResultPool()
-        self.results: dict[tuple[Test, str, Build, str], Result] = {}
-        self.builds: dict[Hashable, Build] = {}
-        self.in_run: dict[tuple[str, Path], Build] = {}
-        self.on_hardware: dict[tuple[str, str], Build] = {}
-        self.unidentified: list[Result] = []
+        self.results: dict[tuple[Test, str, MatrixBuild, str], PooledResult] = {}
+        self.builds: dict[Hashable, MatrixBuild] = {}
+        self.in_run: dict[tuple[str, Path], MatrixBuild] = {}
+        self.on_hardware: dict[tuple[str, str], MatrixBuild] = {}
+        self.unidentified: list[PooledResult] = []
         self.last_run: dict[str, tuple[float, str]] = {}
         self.described: dict[str, float] = {}
         self.runs: set[str | Path] = set()
@@ -132,7 +132,7 @@ class _Pooler:
         sample = self._sample(record, folder)
         build = self._build(record, sample.time)
         fair, name = record["verdict"] in FAIR, self._full_name(record)
-        result = Result(
+        result = PooledResult(
             test=self._share(Test(name, record["role"], record["case"])),
             digest=self._share(record["digest"]),
             build=build,
@@ -199,7 +199,7 @@ class _Pooler:
             result.test = self._share(result.test._replace(name=renamed[result.test.name]))
             self._merge(result)
 
-    def _identify(self, result: Result) -> Build:
+    def _identify(self, result: PooledResult) -> MatrixBuild:
         """The build of a test that ended before the install. `nightly` and paths move between runs."""
         build = result.build
         known = self.in_run.get((build.spec, result.sample.folder))
@@ -207,17 +207,17 @@ class _Pooler:
             known = self.on_hardware.get((build.spec, result.hardware))
         return known or build
 
-    def _merge(self, result: Result) -> None:
+    def _merge(self, result: PooledResult) -> None:
         key = (result.test, result.digest, result.build, result.hardware)
         pooled = self.results.setdefault(key, result)
         if pooled is not result:
             pooled.absorb(result)
 
-    def _build(self, record: Record, time: float) -> Build:
+    def _build(self, record: Record, time: float) -> MatrixBuild:
         described = record["build"]
         key = (described["id"] or described["spec"], described["version"])
         if key not in self.builds:
-            self.builds[key] = Build.from_record(described, time)
+            self.builds[key] = MatrixBuild.from_record(described, time)
         build = self.builds[key]
         build.first_run = min(build.first_run, time)
         return build

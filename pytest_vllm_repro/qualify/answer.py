@@ -8,21 +8,21 @@ from typing import Any
 
 from pytest_vllm_repro.checks.replies import Difference
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment
-from pytest_vllm_repro.qualify.known_bugs import KnownBug
+from pytest_vllm_repro.qualify.known_bugs import BugOnBothBuilds
 from pytest_vllm_repro.qualify.report import headline
-from pytest_vllm_repro.qualify.upgrade import SPEED, Outcome
+from pytest_vllm_repro.qualify.upgrade import SPEED, UpgradeOutcome
 from pytest_vllm_repro.support.redact import redact_data
 
 
 @dataclass
-class Answer:
+class UpgradeAnswer:
     deployment: Deployment
     old: str
     new: str
     results: Path
     limit: float
-    outcomes: list[Outcome] = field(default_factory=list)
-    known_bugs: list[KnownBug] = field(default_factory=list)
+    outcomes: list[UpgradeOutcome] = field(default_factory=list)
+    known_bugs: list[BugOnBothBuilds] = field(default_factory=list)
     test_files: dict[str | None, Path] = field(default_factory=dict)
     """By simulated card."""
 
@@ -56,7 +56,7 @@ class Answer:
         }
         return dict(redact_data({"headline": headline(data)} | data))
 
-    def _hardware(self, outcome: Outcome) -> dict[str, Any]:
+    def _hardware(self, outcome: UpgradeOutcome) -> dict[str, Any]:
         return {
             "label": outcome.hardware,
             "starts": {"from": outcome.old.serves, "to": outcome.new.serves},
@@ -70,7 +70,7 @@ class Answer:
             "notes": outcome.notes,
         }
 
-    def _differences(self, outcome: Outcome) -> list[dict[str, Any]]:
+    def _differences(self, outcome: UpgradeOutcome) -> list[dict[str, Any]]:
         """One change often shows in several checks."""
         entries: dict[str, dict[str, Any]] = {}
         for check, difference in outcome.differences:

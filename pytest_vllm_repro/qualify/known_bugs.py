@@ -31,7 +31,7 @@ _FEATURES = {
 
 
 @dataclass(frozen=True)
-class KnownBug:
+class BugOnBothBuilds:
     id: str
     title: str
     url: str
@@ -114,7 +114,7 @@ def _value(node: ast.expr) -> object:
 
 def run_known_bugs(
     cases: Catalogue, triggers: list[CaseTest], builds: Sequence[Build], results: Path, options: Sequence[str]
-) -> Iterator[KnownBug]:
+) -> Iterator[BugOnBothBuilds]:
     say(f"Running the cases of {count(len(triggers), 'known bug')} on both builds.")
     specs = list(dict.fromkeys(build.spec.text for build in builds))
     records = run_tests([each.target for each in triggers], specs, results=results, options=options)
@@ -126,7 +126,7 @@ def run_known_bugs(
         old, new = (by_case[bug.id, build.spec.label] for build in builds)
         advice = [each.advice for each in cases.tests if each.case == bug.id and each.advice]
         reason = "" if new["verdict"] in ("clean", "reproduced") else one_line(explanation(new), 200)
-        yield KnownBug(
+        yield BugOnBothBuilds(
             bug.id,
             bug.title,
             bug.url,

@@ -9,7 +9,7 @@ from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.qualify.defaults import assertion_that_it_stays, changed_defaults
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment
 from pytest_vllm_repro.qualify.probes import COMPLETIONS, LEFT_STREAM, OWN_REQUEST, Probe
-from pytest_vllm_repro.qualify.upgrade import SPEED, START, Outcome, default_check
+from pytest_vllm_repro.qualify.upgrade import SPEED, START, UpgradeOutcome, default_check
 from pytest_vllm_repro.support.output import write_json, write_text
 from pytest_vllm_repro.support.redact import REDACTED, public_variables, redact, redact_data, redact_words
 
@@ -40,7 +40,9 @@ def test_{start}(vllm_serve):
 '''
 
 
-def write_tests(folder: Path, deployment: Deployment, outcome: Outcome, reference: str, limit: float) -> None:
+def write_tests(
+    folder: Path, deployment: Deployment, outcome: UpgradeOutcome, reference: str, limit: float
+) -> None:
     stored = {
         probe.name: {"status_code": each.status_code, "text": each.text} for probe, each in outcome.replies
     }
@@ -70,7 +72,7 @@ def write_tests(folder: Path, deployment: Deployment, outcome: Outcome, referenc
     write_text(folder / TEST_FILE, source)
 
 
-def _tests(outcome: Outcome, limit: float) -> Iterator[str]:
+def _tests(outcome: UpgradeOutcome, limit: float) -> Iterator[str]:
     for probe, _ in outcome.replies:
         expected = f"httpx.Response(**REPLIES[{probe.name!r}]){', values=False' if outcome.card else ''}"
         yield _test(probe.name, *_sending(probe), f"assert_same_reply(reply, {expected})")

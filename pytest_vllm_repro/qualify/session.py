@@ -9,13 +9,13 @@ from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.catalogue.pytest_runs import catalogue
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.qualify.answer import Answer
+from pytest_vllm_repro.qualify.answer import UpgradeAnswer
 from pytest_vllm_repro.qualify.deployment.deployment import Deployment
 from pytest_vllm_repro.qualify.known_bugs import run_known_bugs, triggers_for
 from pytest_vllm_repro.qualify.probes import Probe
 from pytest_vllm_repro.qualify.saved_tests import TEST_FILE, write_tests
 from pytest_vllm_repro.qualify.side import Side
-from pytest_vllm_repro.qualify.upgrade import Outcome, Upgrade
+from pytest_vllm_repro.qualify.upgrade import Upgrade, UpgradeOutcome
 from pytest_vllm_repro.scenario.launch import describe_launch
 from pytest_vllm_repro.simulator.cards import SimulatedHost
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
@@ -42,15 +42,17 @@ class Qualification:
     known_bugs: bool = True
     warm: bool | None = None
 
-    def run(self, hosts: Sequence[SimulatedHost]) -> Answer:
-        answer = Answer(self.deployment, self.old.label, self.new.label, self.settings.results, self.limit)
+    def run(self, hosts: Sequence[SimulatedHost]) -> UpgradeAnswer:
+        answer = UpgradeAnswer(
+            self.deployment, self.old.label, self.new.label, self.settings.results, self.limit
+        )
         each_host: Sequence[SimulatedHost | None] = hosts or (None,)
         for host in each_host:
             card = host.label if host else None
             try:
                 outcome = self._compare(host)
             except (Blocked, Unavailable) as error:
-                answer.outcomes.append(Outcome(card or "this host", card, obstacles=[str(error)]))
+                answer.outcomes.append(UpgradeOutcome(card or "this host", card, obstacles=[str(error)]))
                 continue
             answer.outcomes.append(outcome)
             if outcome.old.serves:
@@ -65,7 +67,7 @@ class Qualification:
         by_default = warm_by_default(self.resources.build(self.old).platform, simulated=host is not None)
         return by_default if self.warm is None else self.warm
 
-    def _compare(self, host: SimulatedHost | None) -> Outcome:
+    def _compare(self, host: SimulatedHost | None) -> UpgradeOutcome:
         deployment, needs = self.deployment, Requirement(self.deployment.devices, cpu=True)
         model = models.full_size(deployment.model) if host else deployment.model
         launch = describe_launch(model, *deployment.args, env=deployment.env)
@@ -104,7 +106,9 @@ class Qualification:
     def _run_ids(self) -> list[str]:
         return [f"{self.settings.run_id}-{side}" for side in ("old", "new")]
 
-    def _run_known_bugs(self, host: SimulatedHost | None, outcome: Outcome, answer: Answer) -> None:
+    def _run_known_bugs(
+        self, host: SimulatedHost | None, outcome: UpgradeOutcome, answer: UpgradeAnswer
+    ) -> None:
         cases, builds = catalogue(), [self.resources.build(spec) for spec in (self.old, self.new)]
         flags = {"quantization": outcome.old.defaults.get("quantization")} | self.deployment.flags
         if not {"embeddings", "rerank"}.isdisjoint(probe.name for probe, _ in outcome.replies):

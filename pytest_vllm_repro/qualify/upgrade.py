@@ -30,7 +30,7 @@ _LONGEST_ON_CARDS = 16_000
 
 
 @dataclass
-class Outcome:
+class UpgradeOutcome:
     """On one kind of device."""
 
     hardware: str = ""
@@ -59,10 +59,10 @@ class Outcome:
 class Upgrade:
     def __init__(self, deployment: Deployment, old: Side, new: Side, card: str | None) -> None:
         self._deployment, self._old, self._new = deployment, old, new
-        self.outcome = Outcome(card=card, error=measured_error() if card else None)
+        self.outcome = UpgradeOutcome(card=card, error=measured_error() if card else None)
         self._probes: list[Probe] = []
 
-    def run(self, requests: list[Probe], limit: float, seconds: float) -> Outcome:
+    def run(self, requests: list[Probe], limit: float, seconds: float) -> UpgradeOutcome:
         """All of the old build's checks come first, since a GPU holds one engine at a time."""
         outcome, old = self.outcome, self._old
         outcome.old, outcome.hardware = self._start(old, START), old.hardware

@@ -2,7 +2,7 @@
 
 import re
 
-from pytest_vllm_repro.simulator.report import Report
+from pytest_vllm_repro.simulator.report import SimulatorReport
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 
@@ -17,7 +17,9 @@ _HANDS_ON = frozenset(
 )
 
 
-def on_simulated_cards(judgement: Judgement, report: Report, *, needs_values: bool, stacks: str) -> Judgement:
+def on_simulated_cards(
+    judgement: Judgement, report: SimulatorReport, *, needs_values: bool, stacks: str
+) -> Judgement:
     """`judgement` is what a real card would get for the same events. `stacks` were taken at a hang."""
     fault = judgement.fault
     if report.gaps:

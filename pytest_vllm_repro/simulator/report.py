@@ -10,7 +10,7 @@ _LONGEST_NAME = 80
 
 
 @dataclass(frozen=True)
-class Report:
+class SimulatorReport:
     gaps: tuple[str, ...] = ()  # what was needed and is not simulated
     unrun: tuple[str, ...] = ()  # kernels that were checked at launch, but not run
     stand_ins: tuple[str, ...] = ()  # FlashInfer modules that were computed without being compiled
@@ -53,10 +53,10 @@ class ReportReader:
         self._lines: dict[tuple[str, str], None] = {}
         self._reading = threading.Lock()
 
-    def read(self) -> Report:
+    def read(self) -> SimulatorReport:
         with self._reading:
             self._catch_up()
-            return Report(
+            return SimulatorReport(
                 gaps=self._texts("gap"),
                 unrun=tuple(sorted(self._texts("unrun"))),
                 stand_ins=self._texts("stand-in"),

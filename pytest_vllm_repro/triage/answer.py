@@ -10,7 +10,7 @@ from pytest_vllm_repro.triage.matches import find_matches
 from pytest_vllm_repro.triage.report import report_json, report_text
 
 
-class Answer:
+class TriageAnswer:
     def __init__(self, logs: list[Log], cases: Sequence[str] = ()) -> None:
         readings = [log.reading for log in logs if not log.reading.rejected]
         can_match = cases or any(each.cause or each.survived or each.unreachable_side for each in readings)

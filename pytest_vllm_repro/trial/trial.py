@@ -15,7 +15,7 @@ from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.values import were_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.simulator.claims import on_simulated_cards
-from pytest_vllm_repro.simulator.report import Report
+from pytest_vllm_repro.simulator.report import SimulatorReport
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import shorten
@@ -69,7 +69,7 @@ class Trial:
         self.shared: Server | None = None
         """The engine of the `vllm` marker, once it serves."""
         self._judgement = UNJUDGED
-        self.simulator_report = Report()
+        self.simulator_report = SimulatorReport()
         self.evidence: str | None = None
         """Its folder, relative to the run's."""
         self.notes: list[str] = []

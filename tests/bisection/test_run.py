@@ -11,7 +11,7 @@ from pytest_vllm_repro.bisection.build_range import BuildRange, Candidate
 from pytest_vllm_repro.bisection.proof import prove
 from pytest_vllm_repro.bisection.report import render
 from pytest_vllm_repro.bisection.resume import ResumeFile
-from pytest_vllm_repro.bisection.run import BisectRun, Limits
+from pytest_vllm_repro.bisection.run import BisectRun, SearchLimits
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.records.store import RunWriter, new_run_id
 from pytest_vllm_repro.support.errors import BadInput
@@ -88,7 +88,7 @@ class Lab:
         )
         bisect_run = BisectRun(
             BuildRange([Candidate(spec) for spec in SPECS]),
-            Limits(warm=warm, **limits),
+            SearchLimits(warm=warm, **limits),
             resume=resume,
             installs=NoInstalls(),
             run_trial=self.trial,

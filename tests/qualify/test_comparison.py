@@ -9,7 +9,7 @@ from pytest_vllm_repro.catalogue.pytest_runs import catalogue
 from pytest_vllm_repro.checks.replies import reply_differences
 from pytest_vllm_repro.checks.speed import THROUGHPUT, Run, speed_change
 from pytest_vllm_repro.qualify.defaults import changed_defaults, defaults_in
-from pytest_vllm_repro.qualify.known_bugs import KnownBug, needed_features
+from pytest_vllm_repro.qualify.known_bugs import BugOnBothBuilds, needed_features
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.verdict.faults import EngineFault
 
@@ -128,7 +128,7 @@ def test_changed_defaults_are_read_from_the_log():
     ],
 )
 def test_a_known_bug_without_a_verdict_is_neither_new_nor_ruled_out(old, new, is_expected, is_new, is_open):
-    bug = KnownBug("id", "title", "", [], "cpu", old, new, "", False, is_expected)
+    bug = BugOnBothBuilds("id", "title", "", [], "cpu", old, new, "", False, is_expected)
     assert (bug.is_new, bug.is_open) == (is_new, is_open)
 
 

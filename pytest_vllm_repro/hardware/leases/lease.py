@@ -16,7 +16,7 @@ from pytest_vllm_repro.hardware.leases import recovery
 from pytest_vllm_repro.hardware.leases.locks import unusable
 from pytest_vllm_repro.hardware.leases.recovery import start_lease_guard
 from pytest_vllm_repro.hardware.leases.tickets import Ticket, open_ticket
-from pytest_vllm_repro.hardware.leases.waiting import Request, Waiter
+from pytest_vllm_repro.hardware.leases.waiting import LeaseRequest, Waiter
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
 
@@ -132,7 +132,7 @@ def acquire(
             raise Blocked(f"needs {requirement.describe()}; found {found.describe()}{hint}")
         titles = {device.uuid: device.title for device in candidates}
         kinds = {device.uuid: f"{device.name} {device.memory_gib:.0f}" for device in candidates}
-        request = Request(requirement.describe(), requirement.count, titles, kinds)
+        request = LeaseRequest(requirement.describe(), requirement.count, titles, kinds)
 
     try:
         with ExitStack() as undo:
@@ -182,13 +182,13 @@ def worker_count(platform: str | None = None) -> int:
     return gpus or min(len(cpu.slots()), len(cpu.cores()))
 
 
-def _cpu_request(requirement: Requirement, *, simulated: bool) -> Request:
+def _cpu_request(requirement: Requirement, *, simulated: bool) -> LeaseRequest:
     slots, ram_gib = cpu.slots(), cpu.least_ram_gib(requirement.count, simulated=simulated)
     wanted = math.ceil(ram_gib / cpu.SLOT_GIB) if simulated else requirement.count
     count = min(max(wanted, 1), len(slots))
     titles = {key: f"slot {at}" for at, key in enumerate(slots)}
     what = f"{count} of {len(slots)} CPU slots"
-    return Request(what, count, titles, dict.fromkeys(slots, "cpu"), ram_gib)
+    return LeaseRequest(what, count, titles, dict.fromkeys(slots, "cpu"), ram_gib)
 
 
 def _addressable(devices: list[Device], release: Version | None) -> list[Device]:

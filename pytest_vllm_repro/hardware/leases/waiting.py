@@ -24,7 +24,7 @@ _IDLE_BYTES = GIB  # drivers keep some memory on a GPU that nobody uses
 
 
 @dataclass(frozen=True)
-class Request:
+class LeaseRequest:
     what: str  # "2 GPUs"
     count: int
     titles: dict[str, str]  # lock name -> how messages name it, in order of preference
@@ -43,7 +43,7 @@ class _View:
 
 
 class Waiter:
-    def __init__(self, ticket: Ticket, request: Request, on_wait: Callable[[str], None]) -> None:
+    def __init__(self, ticket: Ticket, request: LeaseRequest, on_wait: Callable[[str], None]) -> None:
         self._ticket = ticket
         self._request = request
         self._on_wait = on_wait

@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pytest_vllm_repro.matrix.answers import BuildSummary, Gap, History, Report, Section
+from pytest_vllm_repro.matrix.answers import BuildSummary, Gap, History, MatrixReport, Section
 from pytest_vllm_repro.matrix.baseline import Change
-from pytest_vllm_repro.matrix.matrix import HardwareTable, Matrix, Outcome, Row, State
+from pytest_vllm_repro.matrix.matrix import HardwareTable, Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.records.record import is_simulated_label
 
 Json = dict[str, Any]
 
 
-def render_json(report: Report) -> str:
+def render_json(report: MatrixReport) -> str:
     matrix = report.matrix
     lists: dict[str, Iterable[object]] = {
         "builds": (column.label for column in matrix.columns),
@@ -131,7 +131,7 @@ def _cells(matrix: Matrix, table: HardwareTable) -> Iterator[Json]:
             }
 
 
-def _outcome(outcome: Outcome) -> Json:
+def _outcome(outcome: PooledOutcome) -> Json:
     result, sample = outcome.result, outcome.result.sample
     return {
         "test": result.test.name,

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from pytest_vllm_repro.matrix.answers import Report
+from pytest_vllm_repro.matrix.answers import MatrixReport
 from pytest_vllm_repro.matrix.render import wording
 from pytest_vllm_repro.matrix.render.page_data import page_data
 from pytest_vllm_repro.support.text import one_line
@@ -19,7 +19,7 @@ _STYLES = ("page.css", "grid.css")
 
 
 def render_html(
-    report: Report, *, title: str, folder: Path | None = None, private_paths: bool = False
+    report: MatrixReport, *, title: str, folder: Path | None = None, private_paths: bool = False
 ) -> str:
     """With the `folder` that the page will lie in, it links to whole logs as well as quoting them."""
     script, style = _join(_SCRIPTS), _join(_STYLES)

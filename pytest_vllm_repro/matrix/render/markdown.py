@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from pytest_vllm_repro.matrix.answers import Report, Section
+from pytest_vllm_repro.matrix.answers import MatrixReport, Section
 from pytest_vllm_repro.matrix.matrix import Cell, State
 from pytest_vllm_repro.matrix.render import wording
 from pytest_vllm_repro.support.text import one_line
@@ -19,7 +19,7 @@ _MARKUP = re.compile(
 _NUMBERED = re.compile(r"^(\d+)(?=[.)](?: |$))")
 
 
-def render_markdown(report: Report) -> str:
+def render_markdown(report: MatrixReport) -> str:
     lines = ["# vLLM matrix", "", wording.summary(report.matrix) + ".", "", "## Which build to run", ""]
     for section in report.sections:
         lines.append(f"- **{escape(section.table.hardware)}**: {escape(wording.choice_text(section.choice))}")

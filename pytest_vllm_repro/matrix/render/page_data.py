@@ -10,13 +10,13 @@ from urllib.parse import quote
 
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.matrix.anonymous import hide_paths
-from pytest_vllm_repro.matrix.answers import Report, Section
+from pytest_vllm_repro.matrix.answers import MatrixReport, Section
 from pytest_vllm_repro.matrix.cases import claimed_ranges, claims, symptoms_of
-from pytest_vllm_repro.matrix.columns import Build, Column
+from pytest_vllm_repro.matrix.columns import Column, MatrixBuild
 from pytest_vllm_repro.matrix.excerpts import cause_line, find_log, read_excerpt
-from pytest_vllm_repro.matrix.matrix import Matrix, Outcome, Row, State
+from pytest_vllm_repro.matrix.matrix import Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.matrix.moves import best_build, weigh_builds
-from pytest_vllm_repro.matrix.pooling import STRENGTH, Devices, Result
+from pytest_vllm_repro.matrix.pooling import STRENGTH, Devices, PooledResult
 from pytest_vllm_repro.matrix.render import wording
 from pytest_vllm_repro.matrix.render.moves import CLAIMED, EFFECT_HEADINGS, NO_TRIAL, THIN
 from pytest_vllm_repro.support.redact import redact
@@ -33,7 +33,7 @@ _STATES = {state: index for index, state in enumerate(State)}
 Json = dict[str, Any]
 
 
-def page_data(report: Report, folder: Path | None, private_paths: bool) -> Json:
+def page_data(report: MatrixReport, folder: Path | None, private_paths: bool) -> Json:
     matrix = report.matrix
     packer = _Packer(matrix, _logs(matrix, folder, private_paths))
     tables = [packer.table(section) for section in report.sections]
@@ -81,13 +81,13 @@ def _run_command(test: str) -> str:
     return shlex.join(["vllm-repro", "run", "./" * test.startswith("-") + one_line(test)])
 
 
-def _build_option(build: Build) -> str:
+def _build_option(build: MatrixBuild) -> str:
     """`nightly` has moved on since."""
     spec = (build.kind == "nightly" and build.commit) or build.spec
     return "" if spec == parse_spec(None).label else shlex.quote(f"--vllm={one_line(spec)}")
 
 
-def _trial_options(result: Result) -> str:
+def _trial_options(result: PooledResult) -> str:
     options = [f"--vllm-simulate={one_line(result.sample.card)}"] if result.sample.card else []
     if 0 < result.hits < result.trials:
         options.append(f"--vllm-trials={math.ceil(_TRIES_PER_HIT * result.trials / result.hits)}")
@@ -172,10 +172,10 @@ class _Packer:
             "outcomes": [self._outcomes(table.outcomes.get(test, {})) for test in self.matrix.rows[row]],
         }
 
-    def _outcomes(self, outcomes: dict[Column, Outcome]) -> Json:
+    def _outcomes(self, outcomes: dict[Column, PooledOutcome]) -> Json:
         return {str(column.order): self._outcome(outcome) for column, outcome in outcomes.items()}
 
-    def _outcome(self, outcome: Outcome) -> tuple[object, ...]:
+    def _outcome(self, outcome: PooledOutcome) -> tuple[object, ...]:
         result, sample, text = outcome.result, outcome.result.sample, self._text
         return (
             _STATES[outcome.state],

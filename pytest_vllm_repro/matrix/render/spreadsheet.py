@@ -4,7 +4,7 @@ import csv
 import io
 from functools import lru_cache
 
-from pytest_vllm_repro.matrix.answers import Report
+from pytest_vllm_repro.matrix.answers import MatrixReport
 from pytest_vllm_repro.support.text import one_line
 
 _HEADER = (
@@ -15,7 +15,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _LONGEST_FIELD = 2000
 
 
-def render_csv(report: Report) -> str:
+def render_csv(report: MatrixReport) -> str:
     out = io.StringIO()
     # With every text quoted, a spreadsheet that splits at semicolons cannot find a formula inside one.
     writer = csv.writer(out, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.style import Style
 
-from pytest_vllm_repro.matrix.answers import Report, Section
+from pytest_vllm_repro.matrix.answers import MatrixReport, Section
 from pytest_vllm_repro.matrix.matrix import HardwareTable, State
 from pytest_vllm_repro.matrix.render import wording
 from pytest_vllm_repro.support.text import inert, one_line
@@ -23,7 +23,7 @@ _STYLES = {
 _GAP = "  "
 
 
-def render_table(report: Report, *, width: int | None = None, colour: bool = False) -> str:
+def render_table(report: MatrixReport, *, width: int | None = None, colour: bool = False) -> str:
     """With a `width`, builds that do not fit continue in another block."""
     lines = [wording.summary(report.matrix), ""]
     for section in report.sections:
@@ -39,7 +39,7 @@ def render_table(report: Report, *, width: int | None = None, colour: bool = Fal
     return inert("\n".join(lines) + "\n")
 
 
-def changes_lines(report: Report) -> list[str]:
+def changes_lines(report: MatrixReport) -> list[str]:
     return [wording.changes_heading(report), *(f"  {wording.change_text(c)}" for c in report.changes or ())]
 
 

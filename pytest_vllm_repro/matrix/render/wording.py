@@ -4,10 +4,18 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_vllm_repro.matrix.answers import BuildChoice, BuildSummary, Gap, History, Report, Span, Workaround
+from pytest_vllm_repro.matrix.answers import (
+    BuildChoice,
+    BuildSummary,
+    Gap,
+    History,
+    MatrixReport,
+    Span,
+    Workaround,
+)
 from pytest_vllm_repro.matrix.baseline import Change
 from pytest_vllm_repro.matrix.columns import Column, day
-from pytest_vllm_repro.matrix.matrix import Cell, Matrix, Outcome, State
+from pytest_vllm_repro.matrix.matrix import Cell, Matrix, PooledOutcome, State
 from pytest_vllm_repro.matrix.pooling import Devices
 from pytest_vllm_repro.support.text import count, one_line
 
@@ -52,7 +60,7 @@ def cell_text(cell: Cell | None) -> str:
     return f"{cell.state}{'?' * cell.doubtful} {counted}".rstrip() + "*" * cell.stale
 
 
-def legend(report: Report) -> list[tuple[str, str]]:
+def legend(report: MatrixReport) -> list[tuple[str, str]]:
     """Only what occurs."""
     states, stale, doubtful = set(), False, False
     for table in report.matrix.tables:
@@ -82,7 +90,7 @@ def hardware_text(used: Sequence[Devices]) -> str:
     return "; ".join(devices_text(devices) for devices in most.values() if devices.name or devices.driver)
 
 
-def why(outcome: Outcome) -> str:
+def why(outcome: PooledOutcome) -> str:
     sample = outcome.result.sample
     masked = f"masked by {sample.masked_by}" if sample.masked_by else ""
     return one_line("; ".join(filter(None, (masked, sample.why[:1000]))), _LONGEST_REASON)
@@ -178,7 +186,7 @@ def gap_text(gap: Gap) -> str:
     return ": ".join(filter(None, (name, verdict, why(outcome))))
 
 
-def changes_heading(report: Report) -> str:
+def changes_heading(report: MatrixReport) -> str:
     if not report.changes:
         return "No changes since the baseline"
     changes, regressions = count(len(report.changes), "change"), count(len(report.regressions), "regression")

@@ -9,7 +9,7 @@ import pytest
 from pytest_vllm_repro.builds.install import check_spec
 from pytest_vllm_repro.plugin.report.github import Location, annotations, under_actions
 from pytest_vllm_repro.plugin.report.outcomes import explain
-from pytest_vllm_repro.plugin.report.summary import Result, summary_lines
+from pytest_vllm_repro.plugin.report.summary import SummaryEntry, summary_lines
 from pytest_vllm_repro.plugin.workers import take_crash_record
 from pytest_vllm_repro.process.environment import ignored_variables
 from pytest_vllm_repro.records.record import Record
@@ -25,7 +25,7 @@ class Reporter:
         self._config = config
         self._settings = settings
         self._writer = RunWriter(settings.results, settings.run_id)
-        self._results: list[Result] = []
+        self._results: list[SummaryEntry] = []
         self._locations: dict[str, Location] = {}
         self._problem: str | None = None
         if link := config.getoption("vllm_link"):
@@ -55,7 +55,7 @@ class Reporter:
         record: Record | None = getattr(report, "vllm_record", None)
         if record is None:
             return
-        self._results.append(Result(record, unexpected=report.failed))
+        self._results.append(SummaryEntry(record, unexpected=report.failed))
         file, line, _ = report.location
         self._locations[record["test"]] = (self._config.rootpath / file, (line or 0) + 1)
         try:

@@ -19,13 +19,13 @@ _ROLES = ["trigger", "control", "workaround", "plain"]
 
 
 @dataclass(frozen=True)
-class Result:
+class SummaryEntry:
     record: Record
     unexpected: bool
     """pytest reported a failure or an error."""
 
 
-def summary_lines(results: Sequence[Result], targets: Sequence[str], colour: bool) -> Iterator[str]:
+def summary_lines(results: Sequence[SummaryEntry], targets: Sequence[str], colour: bool) -> Iterator[str]:
     """The labels in `targets` give the columns' order."""
     if any(result.record["verdict"] != "skipped" for result in results):
         columns = list(dict.fromkeys([*targets, *(target_label(result.record) for result in results)]))
@@ -38,9 +38,9 @@ def summary_lines(results: Sequence[Result], targets: Sequence[str], colour: boo
         yield _HOW_TO_RUN
 
 
-def _rows(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
+def _rows(results: Sequence[SummaryEntry]) -> Iterator[tuple[str, list[SummaryEntry]]]:
     """A row for each bug, filled by its triggers, with its tests beneath when there is more to say."""
-    cases: dict[str, dict[tuple[str, str], list[Result]]] = defaultdict(lambda: defaultdict(list))
+    cases: dict[str, dict[tuple[str, str], list[SummaryEntry]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         record = result.record
         cases[record["case"] or record["test"]][record["role"], record["test"]].append(result)
@@ -58,7 +58,7 @@ def _rows(results: Sequence[Result]) -> Iterator[tuple[str, list[Result]]]:
                 )
 
 
-def _cell(row: Sequence[Result], column: str) -> str:
+def _cell(row: Sequence[SummaryEntry], column: str) -> str:
     results = [result for result in row if target_label(result.record) == column]
     if not results:
         return "-"
@@ -73,7 +73,7 @@ def _cell(row: Sequence[Result], column: str) -> str:
     return " ".join(words)
 
 
-def _reasons(results: Sequence[Result]) -> Iterator[str]:
+def _reasons(results: Sequence[SummaryEntry]) -> Iterator[str]:
     records = [result.record for result in results]
     hits = {(tried["case"], target_label(tried)): tried for tried in reversed(records) if tried["hits"]}
     for (case, build), record in sorted(hits.items()):

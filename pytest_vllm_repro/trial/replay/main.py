@@ -33,7 +33,7 @@ class _RecordedBug:
     symptoms: tuple[Symptom, ...]
 
 
-class Replay:
+class ReplayedTrial:
     def __init__(
         self, plan: Mapping[str, Any], folders: Folders, conditions: Conditions, python: str
     ) -> None:
@@ -189,7 +189,7 @@ def main(evidence: str, work: str, logs: str, python: str, start: str, hang: str
     plan = json.loads((folders.evidence / "replay" / "plan.json").read_bytes())
     steps = json.loads((folders.evidence / "scenario.json").read_bytes())["steps"]
     on_cpu = plan["platform"] == "cpu" or "SIMULATED_CARD" in os.environ
-    replay = Replay(plan, folders, Conditions(float(start), float(hang), on_cpu), python)
+    replay = ReplayedTrial(plan, folders, Conditions(float(start), float(hang), on_cpu), python)
     judgement = replay.run(steps)
     status, meaning = exit_status(judgement, plan | {"omissions": replay.omissions})
     if cause := judgement.fault and judgement.fault.cause:

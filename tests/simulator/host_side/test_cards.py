@@ -5,7 +5,7 @@ import pytest
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.simulator.cards import host_for, known_cards, parse_simulated
-from pytest_vllm_repro.simulator.report import Report, ReportReader
+from pytest_vllm_repro.simulator.report import ReportReader, SimulatorReport
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.paths import PACKAGE_DIR
 
@@ -118,9 +118,9 @@ def test_other_builds_cannot_be_simulated(text):
 
 def test_a_half_written_line_of_the_report_waits_for_its_end(tmp_path):
     reader = ReportReader(tmp_path / "report")
-    assert reader.read() == Report()
+    assert reader.read() == SimulatorReport()
     with (tmp_path / "report").open("wb", buffering=0) as file:
         file.write(b"unrun\tb\nunrun\ta\nunrun\tb\ngap\tCUDA gr")
-        assert reader.read() == Report(unrun=("a", "b"))
+        assert reader.read() == SimulatorReport(unrun=("a", "b"))
         file.write(b"aphs\n")
-        assert reader.read() == Report(gaps=("CUDA graphs",), unrun=("a", "b"))
+        assert reader.read() == SimulatorReport(gaps=("CUDA graphs",), unrun=("a", "b"))

@@ -2,7 +2,7 @@ import pytest
 
 from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.simulator.claims import on_simulated_cards
-from pytest_vllm_repro.simulator.report import Report
+from pytest_vllm_repro.simulator.report import SimulatorReport
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 
@@ -147,7 +147,7 @@ def test_slowness_is_never_a_failure(simulate):
 )
 def test_an_engine_that_is_still_computing_has_not_reproduced_a_hang(frame, verdict):
     hang = Judgement(Verdict.REPRODUCED, "hung", Fault(FaultKind.HANG, "hung"))
-    assert on_simulated_cards(hang, Report(), needs_values=False, stacks=frame).verdict == verdict
+    assert on_simulated_cards(hang, SimulatorReport(), needs_values=False, stacks=frame).verdict == verdict
 
 
 @pytest.mark.parametrize(("function", "verdict"), [("_compute", "blocked"), ("launch_only", "failed")])
@@ -155,9 +155,11 @@ def test_a_crash_of_the_simulator_is_not_vllms(function, verdict):
     frames = (Frame("vllm/x.py", 1, "forward"), Frame("vllm_repro_simulator/torch_operators.py", 2, function))
     fault = Fault(FaultKind.CRASH, "died", cause=Cause("SIGSEGV", "", frames))
     crash = Judgement(Verdict.FAILED, fault.summary, fault)
-    assert on_simulated_cards(crash, Report(), needs_values=False, stacks="").verdict == verdict
+    assert on_simulated_cards(crash, SimulatorReport(), needs_values=False, stacks="").verdict == verdict
 
 
 def test_a_crash_is_not_skipped_for_want_of_true_values():
     crash = Judgement(Verdict.FAILED, "died", Fault(FaultKind.CRASH, "died"))
-    assert on_simulated_cards(crash, Report(unrun=("marlin",)), needs_values=True, stacks="") == crash
+    assert (
+        on_simulated_cards(crash, SimulatorReport(unrun=("marlin",)), needs_values=True, stacks="") == crash
+    )

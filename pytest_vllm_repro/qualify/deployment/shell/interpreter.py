@@ -13,7 +13,7 @@ from pytest_vllm_repro.qualify.deployment.shell import commands
 from pytest_vllm_repro.qualify.deployment.shell.builtins import BUILTINS, Call
 from pytest_vllm_repro.qualify.deployment.shell.conditions import decide, matches
 from pytest_vllm_repro.qualify.deployment.shell.state import Ends, State, Variable, ending, merge
-from pytest_vllm_repro.qualify.deployment.shell.syntax import Script
+from pytest_vllm_repro.qualify.deployment.shell.syntax import ShellScript
 from pytest_vllm_repro.qualify.deployment.shell.words import Expander, Word
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, refusal, unknown, why_unknown
 
@@ -354,7 +354,7 @@ class _Interpreter:
         return BUILTINS[name](call) if name in BUILTINS else self._program(call)
 
     @contextmanager
-    def _reading(self, script: Script | str, name: str = "", *, in_eval: bool = False) -> Iterator[None]:
+    def _reading(self, script: ShellScript | str, name: str = "", *, in_eval: bool = False) -> Iterator[None]:
         script = _parsed(script, name, self._service) if isinstance(script, str) else script
         outer, self.script, self._in_eval = (self.script, self._in_eval), script, in_eval
         try:
@@ -412,11 +412,11 @@ class _Interpreter:
         return ending(call.state.printing(call.computed), None)
 
 
-def _parsed(text: str, name: str, service: Service) -> Script:
+def _parsed(text: str, name: str, service: Service) -> ShellScript:
     service.context.spend(5 + len(text) / 50 + sum(map(text.count, "\n;&|(")) / 2, size=len(text))
     if (shebang := re.match(r"#!.*", text)) and not re.search(r"\b(?:ba|da|a|k|z)?sh\b", shebang[0]):
         raise refusal(f"{name or 'it'} is not a Bash script", "Give the server's command alone")
-    return Script(text, name)
+    return ShellScript(text, name)
 
 
 def _field(node: Node, name: str) -> Node:

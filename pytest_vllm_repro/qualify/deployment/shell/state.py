@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from tree_sitter import Node
 
-from pytest_vllm_repro.qualify.deployment.shell.syntax import Script
+from pytest_vllm_repro.qualify.deployment.shell.syntax import ShellScript
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, is_wholly_unknown, unknown
 
 Value = str | tuple[str, ...] | None
@@ -38,7 +38,7 @@ class State:
     workdir: str
     files: Mapping[str, str]
     """What the script has written, by absolute path."""
-    functions: Mapping[str, tuple[Script, Node]] = field(default_factory=dict)
+    functions: Mapping[str, tuple[ShellScript, Node]] = field(default_factory=dict)
     hidden: tuple[Mapping[str, Variable | None], ...] = ()
     """For each running function, the variables that its local ones hide."""
     exports_all: bool = False

@@ -23,7 +23,7 @@ _LINE_END = re.compile(rb"(?<!\\)\n|#[^\n]?")
 _MOST_REPAIRS = 5
 
 
-class Script:
+class ShellScript:
     def __init__(self, text: str, name: str = "") -> None:
         """`name` is for messages. It is empty for the file that the user gave."""
         self.text, self.name = text, name

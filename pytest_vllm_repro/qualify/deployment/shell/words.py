@@ -15,7 +15,7 @@ from tree_sitter import Node
 from pytest_vllm_repro.qualify.deployment.service import Service
 from pytest_vllm_repro.qualify.deployment.shell.arithmetic import assigned_names, compute
 from pytest_vllm_repro.qualify.deployment.shell.state import State, Value, Variable, items_of
-from pytest_vllm_repro.qualify.deployment.shell.syntax import Script
+from pytest_vllm_repro.qualify.deployment.shell.syntax import ShellScript
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, unknown, unset
 
 _SET_AT_RUN_TIME = re.compile(
@@ -58,7 +58,11 @@ class Expander:
     """Expands parts of one statement. `state` follows what they assign."""
 
     def __init__(
-        self, script: Script, state: State, service: Service, run: Callable[[Node, State], tuple[str, State]]
+        self,
+        script: ShellScript,
+        state: State,
+        service: Service,
+        run: Callable[[Node, State], tuple[str, State]],
     ) -> None:
         """`run` follows a `$(...)`, and returns its output."""
         self.script, self.state, self._service, self._run = script, state, service, run

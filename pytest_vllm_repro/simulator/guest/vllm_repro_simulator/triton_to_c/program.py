@@ -26,7 +26,7 @@ class Value:
 ABSENT = Value(Type("i1"), lambda index: "absent")
 
 
-class Program:
+class CProgram:
     def __init__(self, earlier_checks: int, *, tiles_on_stack: bool) -> None:
         self._storage = "" if tiles_on_stack else "static "  # Tiles are too large for a thread's stack.
         self.declarations: list[str] = []

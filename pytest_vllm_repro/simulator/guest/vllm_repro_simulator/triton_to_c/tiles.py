@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from . import elements
 from .parse import Operation, Type
-from .program import Program, Value, loop
+from .program import CProgram, Value, loop
 
 _ATOMICS = {
     "and": "{old} & {new}",
@@ -24,37 +24,37 @@ _ATOMICS = {
 }
 
 
-def constant(program: Program, operation: Operation) -> list[Value]:
+def constant(program: CProgram, operation: Operation) -> list[Value]:
     of = operation.types[-1] if operation.types else Type("i1")
     written = "0" if operation.name == "ub.poison" else re.sub(r"dense<(.*)>", r"\1", operation.keyword)
     text = elements.literal(written, of.element)
     return [Value(of, lambda index: text)]
 
 
-def make_range(program: Program, operation: Operation) -> list[Value]:
+def make_range(program: CProgram, operation: Operation) -> list[Value]:
     start = operation.number("start")
     return [Value(operation.types[-1], lambda index: f"(uint32_t)({start} + {index})")]
 
 
-def reshape(program: Program, operation: Operation, source: Value) -> list[Value]:
+def reshape(program: CProgram, operation: Operation, source: Value) -> list[Value]:
     return [Value(Type(source.type.element, operation.types[-1].shape), source.at)]
 
 
-def splat(program: Program, operation: Operation, source: Value) -> list[Value]:
+def splat(program: CProgram, operation: Operation, source: Value) -> list[Value]:
     return [Value(operation.types[-1], lambda index: source.scalar)]
 
 
-def unsplat(program: Program, operation: Operation, source: Value) -> list[Value]:
+def unsplat(program: CProgram, operation: Operation, source: Value) -> list[Value]:
     return [Value(Type(source.type.element), lambda index: source.scalar)]
 
 
-def broadcast(program: Program, operation: Operation, source: Value) -> list[Value]:
+def broadcast(program: CProgram, operation: Operation, source: Value) -> list[Value]:
     shape = source.type.shape
     strides = [stride * (extent > 1) for stride, extent in zip(_strides(shape), shape)]
     return [_strided(source, operation.types[-1], strides)]
 
 
-def transpose(program: Program, operation: Operation, source: Value) -> list[Value]:
+def transpose(program: CProgram, operation: Operation, source: Value) -> list[Value]:
     program.close_loop()
     order = re.findall(r"array<i32: ([\d, ]+)>", operation.text)[0].split(",")
     strides = _strides(source.type.shape)
@@ -75,25 +75,25 @@ def _strided(source: Value, of: Type, strides: Sequence[int]) -> Value:
     return Value(of, at)
 
 
-def join(program: Program, operation: Operation, even: Value, odd: Value) -> list[Value]:
+def join(program: CProgram, operation: Operation, even: Value, odd: Value) -> list[Value]:
     of = Type(even.type.element, (*even.type.shape, 2))
     return [program.computed(of, f"i % 2 ? {odd.at('i / 2')} : {even.at('i / 2')}")]
 
 
-def split(program: Program, operation: Operation, pairs: Value) -> list[Value]:
+def split(program: CProgram, operation: Operation, pairs: Value) -> list[Value]:
     program.close_loop()
     of = Type(pairs.type.element, pairs.type.shape[:-1])
     return [program.computed(of, pairs.at(f"2 * i + {place}")) for place in (0, 1)]
 
 
-def concatenate(program: Program, operation: Operation, first: Value, second: Value) -> list[Value]:
+def concatenate(program: CProgram, operation: Operation, first: Value, second: Value) -> list[Value]:
     size = first.type.size
     return [
         program.computed(operation.types[-1], f"i < {size} ? {first.at('i')} : {second.at(f'i - {size}')}")
     ]
 
 
-def gather(program: Program, operation: Operation, source: Value, indices: Value) -> list[Value]:
+def gather(program: CProgram, operation: Operation, source: Value, indices: Value) -> list[Value]:
     program.close_loop()
     axis = operation.number("axis")
     inner, extent, gathered = (
@@ -106,7 +106,7 @@ def gather(program: Program, operation: Operation, source: Value, indices: Value
 
 
 def histogram(
-    program: Program, operation: Operation, source: Value, mask: Value | None = None
+    program: CProgram, operation: Operation, source: Value, mask: Value | None = None
 ) -> list[Value]:
     counts, bin_ = program.computed(operation.types[-1], "0"), source.at("i")
     counted = f"{mask.at('i') if mask else 1} && {bin_} < {counts.type.size}"
@@ -114,7 +114,7 @@ def histogram(
     return [counts]
 
 
-def dot(program: Program, operation: Operation, left: Value, right: Value, addend: Value) -> list[Value]:
+def dot(program: CProgram, operation: Operation, left: Value, right: Value, addend: Value) -> list[Value]:
     *_, rows, depth = left.type.shape
     columns, element = right.type.shape[-1], addend.type.element
     wide = element if element in ("f64", "i32") else "f32"
@@ -134,7 +134,7 @@ def _widened(value: Value) -> str:
     return value.at("i") if elements.is_float(element) else elements.signed(value.at("i"), element)
 
 
-def _cell(program: Program, pointer: Value) -> tuple[str, str, str]:
+def _cell(program: CProgram, pointer: Value) -> tuple[str, str, str]:
     """The type that the pointer's element `i` points to, the cell itself, and the check of its address."""
     element, address = pointer.type.element[1:], pointer.at("i")
     check = program.check(address, max(elements.bits(element) // 8, 1))
@@ -142,7 +142,7 @@ def _cell(program: Program, pointer: Value) -> tuple[str, str, str]:
 
 
 def load(
-    program: Program,
+    program: CProgram,
     operation: Operation,
     pointer: Value,
     mask: Value | None = None,
@@ -155,7 +155,7 @@ def load(
 
 
 def store(
-    program: Program, operation: Operation, pointer: Value, value: Value, mask: Value | None = None
+    program: CProgram, operation: Operation, pointer: Value, value: Value, mask: Value | None = None
 ) -> list[Value]:
     element, cell, check = _cell(program, pointer)
     stored = f"{check} STORE({cell}, ({elements.encoded(value.at('i'), element)}));"
@@ -163,7 +163,7 @@ def store(
     return []
 
 
-def check_access(program: Program, pointer: Value, mask: Value | None = None) -> None:
+def check_access(program: CProgram, pointer: Value, mask: Value | None = None) -> None:
     """Check the addresses of a load or a store, and touch none of them."""
     size, check = pointer.type.size, _cell(program, pointer)[2]
     program.emit(f"{loop('i', size)} if ({mask.at('i') if mask else 1}) {{ {check} }}")
@@ -171,7 +171,7 @@ def check_access(program: Program, pointer: Value, mask: Value | None = None) ->
 
 
 def atomic_update(
-    program: Program, operation: Operation, pointer: Value, value: Value, mask: Value | None = None
+    program: CProgram, operation: Operation, pointer: Value, value: Value, mask: Value | None = None
 ) -> list[Value]:
     def updated(old: str) -> str:
         new, element = value.at("i"), value.type.element
@@ -182,7 +182,7 @@ def atomic_update(
 
 
 def compare_and_swap(
-    program: Program, operation: Operation, pointer: Value, expected: Value, value: Value
+    program: CProgram, operation: Operation, pointer: Value, expected: Value, value: Value
 ) -> list[Value]:
     return _exchange(
         program, pointer, None, lambda old: f"{old} == {expected.at('i')} ? {value.at('i')} : {old}"
@@ -190,7 +190,7 @@ def compare_and_swap(
 
 
 def _exchange(
-    program: Program, pointer: Value, mask: Value | None, updated: Callable[[str], str]
+    program: CProgram, pointer: Value, mask: Value | None, updated: Callable[[str], str]
 ) -> list[Value]:
     """Programs run one after the other, so every update is atomic."""
     element, cell, check = _cell(program, pointer)
@@ -201,7 +201,7 @@ def _exchange(
     return [old]
 
 
-def assertion(program: Program, operation: Operation, condition: Value) -> list[Value]:
+def assertion(program: CProgram, operation: Operation, condition: Value) -> list[Value]:
     message = "".join(each for each in operation.strings[0] if each not in '\\"')
     failure = f'fputs("Assertion `{message}` failed.\\n", stderr); return ASSERTION_FAILED;'
     program.emit(f"{loop('i', condition.type.size)} if (!{condition.at('i')}) {{ {failure} }}")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from . import elements, grids, tiles
 from .flow import Flow
 from .parse import ENDS_REGION, NAME, Operation, Type
-from .program import ABSENT, Program, Value, loop
+from .program import ABSENT, CProgram, Value, loop
 
 # With one program at a time, there is nobody to wait for.
 _NO_EFFECT = re.compile(r"\w+\.(local_)?barrier|llvm\.intr\.assume|tt\.print")
@@ -52,7 +52,7 @@ def _source(functions: Sequence[Operation], translator: Callable[..., _Translato
         may_give_way = run_programs is grids.TAKING_TURNS and (
             _waits(function) or _holds(function, "tt.call")
         )
-        program = Program(checks, tiles_on_stack=may_give_way)
+        program = CProgram(checks, tiles_on_stack=may_give_way)
         translator(program, names).function(function)
         parts.append(f"{_HEAD.format(names[function.symbol])} {{\n{program.body()}\n}}")
         checks = program.address_checks
@@ -81,7 +81,7 @@ def _passed(place: int, of: Type) -> str:
 
 
 class _Translator:
-    def __init__(self, program: Program, names: dict[str, str]) -> None:
+    def __init__(self, program: CProgram, names: dict[str, str]) -> None:
         self.program = program
         self._names = names
         self._parameters = 0
@@ -242,7 +242,7 @@ class _Translator:
 class _Checker(_Translator):
     """Translates only the operations that addresses need, and turns loads and stores into checks."""
 
-    def __init__(self, program: Program, names: dict[str, str], needed: set[int], checks: set[int]) -> None:
+    def __init__(self, program: CProgram, names: dict[str, str], needed: set[int], checks: set[int]) -> None:
         super().__init__(program, names)
         self._needed = needed
         self._checks = checks
