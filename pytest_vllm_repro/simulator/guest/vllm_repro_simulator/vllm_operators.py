@@ -15,13 +15,16 @@ import torch
 from . import weights
 from .card import native, report_unrun
 from .references import experts, flash_attention, kv_cache, layers
-from .references.contract import Arguments, NoValues
+from .references.contract import KNOWN_RELEASES, Arguments, Kernel, NoValues, UnknownArgument, is_among
 from .stream import Mode, Work, launch_only, submit
 from .tensors import Operand, as_launched, operands_in, tensors_in
 from .torch_operators import replace_kernel
 
 _VLLM_OPERATOR = re.compile(r"_(\w+_)?C(_\w+)?::.*")
-_REFERENCES = {**experts.OPERATORS, **flash_attention.OPERATORS, **kv_cache.OPERATORS, **layers.OPERATORS}
+_FAMILIES = (experts, flash_attention, kv_cache, layers)
+_KERNELS: dict[str, Kernel] = {
+    name: kernel for family in _FAMILIES for name, kernel in family.OPERATORS.items()
+}
 _libraries: dict[str, torch.library.Library] = {}
 
 
@@ -38,13 +41,21 @@ class _Operator:
     def __init__(self, schema: torch.FunctionSchema) -> None:
         self._schema = schema
         self._name: str = schema.name
+        self._kernel = _KERNELS.get(schema.name)
 
     @functools.cached_property
     def _defaults(self) -> dict[str, Any]:
-        return {argument.name: argument.default_value for argument in self._schema.arguments}
+        names = self._kernel.names.split() if self._kernel else []
+        numbered = {f"_{place}": name for place, name in enumerate(names)}
+        return {
+            numbered.get(argument.name, argument.name): argument.default_value
+            for argument in self._schema.arguments
+        }
 
     @functools.cached_property
     def _written(self) -> list[str]:
+        if self._kernel and self._kernel.writes is not None:
+            return self._kernel.writes.split()
         arguments = self._schema.arguments
         return [
             argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
@@ -69,10 +80,10 @@ class _Operator:
         return result
 
     def _compute(self, given: dict[str, Any], returned: Any, mode: Mode) -> Mode:
+        if mode is Mode.CHOICE and not (self._kernel and self._kernel.chooses):
+            mode = Mode.CHECKS
         try:
-            if self._name not in _REFERENCES:
-                raise NoValues
-            Arguments(given, self._defaults, mode, returned).hand_to(_REFERENCES[self._name])
+            self._hand_to_reference(Arguments(given, self._defaults, mode, returned))
         except NoValues as options:
             name = f"{self._name} with {options}" if options.args else self._name
             report_unrun(name, loses_values=mode is Mode.VALUES)
@@ -80,6 +91,18 @@ class _Operator:
                 return Mode.CHECKS  # It has chosen nothing, so its integers have no values either.
             self._clear_outputs(given, returned)
         return mode
+
+    def _hand_to_reference(self, call: Arguments) -> None:
+        if not self._kernel:
+            raise NoValues
+        if self._kernel.releases and not is_among(self._kernel.releases):
+            raise NoValues("this release's layout")
+        try:
+            call.hand_to(self._kernel.reference)
+        except UnknownArgument as missing:
+            if is_among(KNOWN_RELEASES):
+                raise  # The mistake is the reference's.
+            raise NoValues(str(missing)) from None
 
     def _clear_outputs(self, given: dict[str, Any], returned: Any) -> None:
         # A cache keeps what other kernels wrote to it.

@@ -1,16 +1,39 @@
-"""A kernel's arguments, and what the kernel requires of them."""
+"""A kernel's arguments, and what the kernel requires of them.
+
+A reference follows an operator's schema, so it outlives a release. It gives no values when an option that it
+does not read is set, or when an argument that it reads is gone. A schema does not show how a tensor is packed
+or permuted, so a reference that undoes such a layout holds only on the releases that it was written for.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..card import IllegalAccess
 from ..stream import Mode
 from ..tensors import Operand, on_host, operands_in
+
+Release = tuple[int, int]
+KNOWN_RELEASES = ((0, 19), (0, 36))
+"""The first and the last release whose kernels the references were written for."""
+
+
+def release() -> Release:
+    major, minor = sys.modules["vllm"].__version_tuple__[:2]
+    return major, minor
+
+
+def is_among(releases: tuple[Release, Release]) -> bool:
+    return releases[0] <= release() <= releases[1]
+
+
+class UnknownArgument(AttributeError):
+    """The reference asks for an argument that the kernel does not have."""
 
 
 class NoValues(Exception):
@@ -22,7 +45,7 @@ class _NothingToCompute(Exception):
 
 
 class Arguments:
-    """A call's arguments by name, as CPU tensors. One that this release lacks is None.
+    """A call's arguments by name, as CPU tensors. A name that the kernel does not have is an error.
 
     Where the outputs will have no values, a reference ends as soon as it takes an argument that has none.
     """
@@ -37,8 +60,10 @@ class Arguments:
         self._returned = returned
 
     def __getattr__(self, name: str) -> Any:
+        if name not in self._given:
+            raise UnknownArgument(f"no argument named {name}")
         self._unread.discard(name)
-        value = self._given.get(name)
+        value = self._given[name]
         if self._ends_early and any(operand.lacks_values for operand in operands_in(value)):
             raise _NothingToCompute
         return on_host(value)
@@ -47,6 +72,10 @@ class Arguments:
     def returned(self) -> Any:
         """What the launcher allocated."""
         return on_host(self._returned)
+
+    def may_lack(self, names: str) -> None:
+        """These arguments belong to only some releases or kernels. Elsewhere they read as None."""
+        self._given = {**dict.fromkeys(names.split()), **self._given}
 
     def shape_of(self, name: str) -> torch.Size:
         return self._given[name].shape
@@ -76,6 +105,20 @@ def _is_set(value: Any, default: Any) -> bool:
 
 
 Reference = Callable[[Arguments], None]
+
+
+class Kernel(NamedTuple):
+    """An entry in the table of vLLM's operators."""
+
+    reference: Reference
+    writes: str | None = None
+    """The arguments that it writes to, if its schema marks too few or too many."""
+    releases: tuple[Release, Release] | None = None
+    """The first and the last release, if it rests on more than the schema says, as on a packed layout."""
+    chooses: bool = False
+    """Whether its integer results are indices, which it must give even where its inputs have no values."""
+    names: str = ""
+    """The names of its arguments, if its schema only numbers them."""
 
 
 def checked(indices: torch.Tensor, count: int, what: str) -> torch.Tensor:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .contract import Arguments, Reference
+from .contract import Arguments, Kernel
 
 
 def choose_experts(score: Callable[[Tensor], Tensor], call: Arguments) -> None:
+    call.may_lack("bias renormalize routed_scaling_factor is_padding")
     scores = score(call.gating_output.float()).nan_to_num()
     tokens, count = call.topk_indices.shape
     ranked = scores if call.bias is None else scores + call.bias
@@ -28,6 +29,7 @@ def choose_experts(score: Callable[[Tensor], Tensor], call: Arguments) -> None:
 
 def group_by_expert(call: Arguments) -> None:
     """Lists each expert's choices, padded to whole blocks with the index after the last."""
+    call.may_lack("maybe_expert_map")
     experts, block_size = call.topk_ids.flatten().long(), call.block_size
     exists = (experts >= 0) & (experts < call.num_experts)
     if call.maybe_expert_map is not None:
@@ -45,9 +47,11 @@ def sum_experts(call: Arguments) -> None:
     call.output.copy_(call.input.sum(1))
 
 
-OPERATORS: dict[str, Reference] = {
-    "_moe_C::topk_softmax": functools.partial(choose_experts, lambda logits: logits.softmax(-1)),
-    "_moe_C::topk_sigmoid": functools.partial(choose_experts, torch.sigmoid),
-    "_moe_C::moe_align_block_size": group_by_expert,
-    "_moe_C::moe_sum": sum_experts,
+OPERATORS: dict[str, Kernel] = {
+    "_moe_C::topk_softmax": Kernel(
+        functools.partial(choose_experts, lambda logits: logits.softmax(-1)), chooses=True
+    ),
+    "_moe_C::topk_sigmoid": Kernel(functools.partial(choose_experts, torch.sigmoid), chooses=True),
+    "_moe_C::moe_align_block_size": Kernel(group_by_expert),
+    "_moe_C::moe_sum": Kernel(sum_experts),
 }

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from .attention import Keys, Scoring, attend
-from .contract import Arguments, NoValues, Reference
+from .contract import Arguments, Kernel, NoValues
 
 
 def flash_attention(call: Arguments) -> None:
     has_values = call.has_values()
+    call.may_lack("block_table page_table q_descale k_descale v_descale s_aux")
     call.ignore("max_seqlen_q max_seqlen_k zero_tensors num_splits pack_gqa sm_margin scheduler_metadata")
     # These mean something only with options that are not read here.
     call.ignore("is_rotary_interleaved cp_world_size cu_seqlens_k")
@@ -49,6 +50,7 @@ def _scale(values: Tensor, scales: Tensor | None) -> float:
 
 
 def merge_states(call: Arguments) -> None:
+    call.may_lack("prefill_tokens_with_context")
     # FlashAttention 2 marks a sequence with no keys by plus infinity.
     sums = torch.stack([call.prefix_lse, call.suffix_lse]).nan_to_num(posinf=-math.inf, neginf=-math.inf)
     if call.prefill_tokens_with_context is not None:
@@ -65,9 +67,9 @@ def share_out_work(call: Arguments) -> None:
     call.ignore_the_rest()
 
 
-OPERATORS: dict[str, Reference] = {
-    "_vllm_fa2_C::varlen_fwd": flash_attention,
-    "_vllm_fa3_C::fwd": flash_attention,
-    "_vllm_fa3_C::get_scheduler_metadata": share_out_work,
-    "_C::merge_attn_states": merge_states,
+OPERATORS: dict[str, Kernel] = {
+    "_vllm_fa2_C::varlen_fwd": Kernel(flash_attention, writes="out"),
+    "_vllm_fa3_C::fwd": Kernel(flash_attention, writes="out"),
+    "_vllm_fa3_C::get_scheduler_metadata": Kernel(share_out_work),
+    "_C::merge_attn_states": Kernel(merge_states),
 }

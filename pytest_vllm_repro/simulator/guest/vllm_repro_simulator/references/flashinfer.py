@@ -44,6 +44,7 @@ def _check_prefill(call: Arguments, keys: Keys) -> None:
 
 def _prefill(call: Arguments, keys: Keys) -> None:
     call.ignore(_PREFILL_HINTS)
+    call.may_lack("key_block_scales")
     # They are always passed, but only a module built for ALiBi reads them, and vLLM builds none.
     call.ignore("maybe_alibi_slopes")
     if isinstance(call.key_block_scales, Tensor):  # FlashInfer 0.6.8's decode passes a stray True there.
@@ -57,6 +58,7 @@ def _prefill(call: Arguments, keys: Keys) -> None:
 def trtllm_attention(call: Arguments) -> None:
     has_values = call.has_values()
     call.ignore(_TRTLLM_HINTS)
+    call.may_lack("cum_seq_lens_q q_len_per_req causal kv_layout sinks")
     cache, out, bounds = call.kv_cache, call.out, call.cum_seq_lens_q
     if not isinstance(out, Tensor):
         raise NoValues("an output that is not a plain tensor")
@@ -102,6 +104,7 @@ def sample(call: Arguments) -> None:
         call.returned.zero_()  # Any token could have been drawn.
         return
     call.ignore("deterministic")
+    call.may_lack("top_k_val top_p_val")
     weights = probabilities = call.probs.float()
     if call.top_k_val is not None:
         weights = weights * _among_top_k(call, probabilities)

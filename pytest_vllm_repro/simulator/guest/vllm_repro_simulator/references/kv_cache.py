@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import sys
-
 import torch
 from torch import Tensor
 
 from ..card import IllegalAccess
-from .contract import Arguments, NoValues, Reference, checked, quantised
+from .contract import Arguments, Kernel, NoValues, checked, quantised, release
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -74,13 +72,13 @@ def gather(call: Arguments, skips_past_table: bool = False) -> None:
 
 def gather_and_dequantise(call: Arguments) -> None:
     """From 0.27 on, this kernel leaves out the tokens that lie past the end of their block table."""
-    gather(call, skips_past_table=sys.modules["vllm"].__version_tuple__[:2] >= (0, 27))
+    gather(call, skips_past_table=release() >= (0, 27))
 
 
-OPERATORS: dict[str, Reference] = {
-    "_C_cache_ops::reshape_and_cache_flash": write_by_token,
-    "_C_cache_ops::reshape_and_cache": write_by_head,
-    "_C_cache_ops::concat_and_cache_mla": write_latent,
-    "_C_cache_ops::cp_gather_cache": gather,
-    "_C_cache_ops::gather_and_maybe_dequant_cache": gather_and_dequantise,
+OPERATORS: dict[str, Kernel] = {
+    "_C_cache_ops::reshape_and_cache_flash": Kernel(write_by_token),
+    "_C_cache_ops::reshape_and_cache": Kernel(write_by_head),
+    "_C_cache_ops::concat_and_cache_mla": Kernel(write_latent),
+    "_C_cache_ops::cp_gather_cache": Kernel(gather),
+    "_C_cache_ops::gather_and_maybe_dequant_cache": Kernel(gather_and_dequantise),
 }

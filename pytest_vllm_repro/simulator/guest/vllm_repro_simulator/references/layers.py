@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .contract import Arguments, NoValues, Reference, checked, quantised
+from .contract import Arguments, Kernel, NoValues, checked, quantised
 
 
 def _normalised(call: Arguments, values: Tensor) -> Tensor:
@@ -57,6 +57,7 @@ def rotate(call: Arguments) -> None:
 
 
 def gated(activation: Callable[[Tensor], Tensor], call: Arguments) -> None:
+    call.may_lack("out result")
     gate, values = call.input.chunk(2, -1)
     (call.out if call.result is None else call.result).copy_(activation(gate) * values)
 
@@ -74,13 +75,15 @@ def quantise_to_fp8(call: Arguments) -> None:
     call.result.copy_(quantised(call.input, call.scale, call.result.dtype))
 
 
-OPERATORS: dict[str, Reference] = {
-    "_C::rms_norm": rms_norm,
-    "_C::fused_add_rms_norm": add_and_rms_norm,
-    "_C::rotary_embedding": rotate,
-    "_C::silu_and_mul": functools.partial(gated, functional.silu),
-    "_C::gelu_and_mul": functools.partial(gated, functional.gelu),
-    "_C::gelu_tanh_and_mul": functools.partial(gated, functools.partial(functional.gelu, approximate="tanh")),
-    "_C::apply_repetition_penalties_": penalise_repetition,
-    "_C::static_scaled_fp8_quant": quantise_to_fp8,
+OPERATORS: dict[str, Kernel] = {
+    "_C::rms_norm": Kernel(rms_norm),
+    "_C::fused_add_rms_norm": Kernel(add_and_rms_norm),
+    "_C::rotary_embedding": Kernel(rotate),
+    "_C::silu_and_mul": Kernel(functools.partial(gated, functional.silu)),
+    "_C::gelu_and_mul": Kernel(functools.partial(gated, functional.gelu)),
+    "_C::gelu_tanh_and_mul": Kernel(
+        functools.partial(gated, functools.partial(functional.gelu, approximate="tanh"))
+    ),
+    "_C::apply_repetition_penalties_": Kernel(penalise_repetition),
+    "_C::static_scaled_fp8_quant": Kernel(quantise_to_fp8),
 }
