@@ -22,7 +22,7 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.guest.replay.player import OWN_MODEL
-from pytest_vllm_repro.hunt.findings import finding_id, symptom_for
+from pytest_vllm_repro.hunt.findings import finding_id
 from pytest_vllm_repro.hunt.prober import Prober
 from pytest_vllm_repro.hunt.requests import INFERENCE_ROUTES
 from pytest_vllm_repro.hunt.subjects import plain
@@ -31,6 +31,7 @@ from pytest_vllm_repro.scenario.scenario import Request
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.verdict.describing import symptom_for
 
 
 def cause_of(prober, request, *, fresh=False):

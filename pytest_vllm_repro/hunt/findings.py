@@ -14,9 +14,9 @@ from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import as_json
 from pytest_vllm_repro.support.paths import replace_file
 from pytest_vllm_repro.support.reading import STORED, read_json
-from pytest_vllm_repro.triage.symptom import generalise, symptom_of
+from pytest_vllm_repro.verdict.describing import reply_message
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
-from pytest_vllm_repro.verdict.symptoms import Hang, HttpError, Symptom, WrongAnswer
+from pytest_vllm_repro.verdict.symptoms import Symptom
 
 Stored = TypeVar("Stored")
 State = Literal["found", "reduced", "not repeated", "in the older build", "confirmed"]
@@ -52,17 +52,6 @@ class Finding:
         return _BY_WORTH.index(self.state)
 
 
-def symptom_for(fault: Fault) -> Symptom | None:
-    """Return the fault's symptom, or None for a death that left no cause to tell it by."""
-    if fault.kind is FaultKind.HANG:
-        return Hang(fault.phase)
-    if fault.status:
-        return HttpError(fault.status, match=generalise(_message(fault)))
-    if fault.assertion:
-        return WrongAnswer(match=generalise(fault.assertion) or "")
-    return symptom_of(fault.cause) if fault.cause else None
-
-
 def finding_id(fault: Fault, symptom: Symptom) -> str:
     """Return an id that is the same for one root cause, whichever request or machine found it."""
     described = symptom.to_json()
@@ -77,14 +66,8 @@ def finding_id(fault: Fault, symptom: Symptom) -> str:
 
 def summary_of(fault: Fault) -> str:
     if fault.status:
-        return f"{fault.summary.partition(': ')[0]}: {_message(fault) or 'no message'}"
+        return f"{fault.summary.partition(': ')[0]}: {reply_message(fault) or 'no message'}"
     return fault.summary.partition("\n")[0]
-
-
-def _message(fault: Fault) -> str:
-    """Return the message of an error reply, up to its first escape."""
-    found = re.search(r'"message": ?"([^"\\]*)', fault.reply)
-    return found[1] if found else fault.reply
 
 
 class HuntFolder:

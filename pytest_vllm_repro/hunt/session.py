@@ -11,7 +11,7 @@ from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
 from pytest_vllm_repro.hunt.confirm import Confirmer, sent_in, suspects
 from pytest_vllm_repro.hunt.coverage import Coverage, tally
 from pytest_vllm_repro.hunt.drawing import draw
-from pytest_vllm_repro.hunt.findings import Finding, HuntFolder, Stored, finding_id, summary_of, symptom_for
+from pytest_vllm_repro.hunt.findings import Finding, HuntFolder, Stored, finding_id, summary_of
 from pytest_vllm_repro.hunt.known import similar_triggers, surely_known
 from pytest_vllm_repro.hunt.prober import Prober, RequestEffect
 from pytest_vllm_repro.hunt.requests import Requests
@@ -28,6 +28,7 @@ from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.signals import time_limit, uninterrupted
 from pytest_vllm_repro.support.text import count, one_line
 from pytest_vllm_repro.trial.recording import result_of
+from pytest_vllm_repro.verdict.describing import symptom_for
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.same_failure import cause_record
 

@@ -22,8 +22,8 @@ from pytest_vllm_repro.support.errors import BadInput, ReproError
 from pytest_vllm_repro.support.output import write_text
 from pytest_vllm_repro.support.redact import is_secret_name, redact, redact_data
 from pytest_vllm_repro.support.text import one_line
-from pytest_vllm_repro.triage.symptom import gpu_fault_in, symptom_of, telling_line
 from pytest_vllm_repro.verdict.bug import Bug
+from pytest_vllm_repro.verdict.describing import gpu_fault_in, symptom_of, telling_line
 
 UNKNOWN_URL = "https://github.com/vllm-project/vllm/issues"
 

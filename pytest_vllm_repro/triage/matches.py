@@ -7,8 +7,8 @@ from packaging.version import InvalidVersion, Version
 
 from pytest_vllm_repro.logs.reader import Reading
 from pytest_vllm_repro.triage.known_bugs import KnownBug
-from pytest_vllm_repro.triage.symptom import GPU_FAULT
 from pytest_vllm_repro.verdict.bug import Bug
+from pytest_vllm_repro.verdict.describing import GPU_FAULT
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.triage.attempts import attempts, for_simulation, text_only
 from pytest_vllm_repro.triage.draft import Draft
 from pytest_vllm_repro.triage.setting import Setting
-from pytest_vllm_repro.triage.symptom import gpu_fault_in
+from pytest_vllm_repro.verdict.describing import gpu_fault_in
 from pytest_vllm_repro.verdict.judge import precedence
 
 PytestOptions = Callable[[SimulatedHost | None], Sequence[str]]

@@ -5,21 +5,20 @@ import re
 from pathlib import Path
 
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.scenario.case_file import script_case_source
 from pytest_vllm_repro.scenario.script_file import read_script
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import write_text
 from pytest_vllm_repro.support.text import one_line
-from pytest_vllm_repro.triage.symptom import symptom_of
 from pytest_vllm_repro.verdict.bug import Bug
-from pytest_vllm_repro.verdict.symptoms import Hang, Symptom
+from pytest_vllm_repro.verdict.describing import symptom_for
+from pytest_vllm_repro.verdict.same_failure import fault_in
 
 
 def write_script_case(script: Path, path: Path, record: Record | None = None) -> list[str]:
     """`record` is of a failing run. Returns what is left open, which is also marked in the file."""
-    file, symptom = read_script(script), record and _symptom(record)
+    file, symptom = read_script(script), record and symptom_for(fault_in(record))
     bug, todo = None, ["Describe the bug; `vllm-repro run SCRIPT --new-case` does so from a failing run."]
     if record and symptom:
         name = re.sub(r"[^a-z0-9]+", "-", path.stem.removeprefix("test_").lower()).strip("-")
@@ -35,13 +34,3 @@ def write_script_case(script: Path, path: Path, record: Record | None = None) ->
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
     return todo
-
-
-def _symptom(record: Record) -> Symptom | None:
-    if record.get("fault") == "hang":
-        return Hang(record.get("phase") or "serving")
-    if not (cause := record["cause"]):
-        return None
-    matches = (re.fullmatch(r"(.*):(\d+) in (.*)", frame) for frame in cause.get("frames", []))
-    frames = tuple(Frame(found[1], int(found[2]), found[3]) for found in matches if found)
-    return symptom_of(Cause(cause["exception"], cause["message"], frames))

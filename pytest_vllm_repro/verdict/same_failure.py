@@ -3,18 +3,16 @@
 import re
 from typing import Any, cast
 
-from pytest_vllm_repro.logs.cause import Cause
+from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.records.record import CauseRecord, Record, explanation
-from pytest_vllm_repro.verdict.faults import FaultKind
+from pytest_vllm_repro.verdict.describing import VARIES
+from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement
 
 Signature = tuple[str | None, str]
 """The kind of fault, and what two such failures share: no number, id or path of a single run."""
 
 _MOST_FRAMES = 40
-_CHANGES_BETWEEN_RUNS = re.compile(
-    r"(?:/[\w.+@=-]+){2,}|0x[0-9a-f]+|[0-9a-f-]{8,}|(?<![\w.])\d+(?:\.\d+)?|\.\d+"
-)
 
 
 def failure_signature(record: Record) -> Signature:
@@ -23,7 +21,7 @@ def failure_signature(record: Record) -> Signature:
         return fault, record.get("phase") or ""
     if fault in (FaultKind.GARBAGE, FaultKind.LEAK):
         return fault, ""
-    return fault, f"{record.get('status') or ''} {_CHANGES_BETWEEN_RUNS.sub('#', _telling_words(record))}"
+    return fault, f"{record.get('status') or ''} {VARIES.sub('#', _telling_words(record))}"
 
 
 def signature_of(judgement: Judgement) -> Signature:
@@ -41,6 +39,17 @@ def failure_fields(judgement: Judgement) -> dict[str, Any]:
         "phase": fault.phase if fault else None,
         "status": fault.status if fault else None,
     }
+
+
+def fault_in(record: Record) -> Fault:
+    """Return as much of the fault as a failed trial's record holds."""
+    cause = None
+    if stored := record["cause"]:
+        matches = (re.fullmatch(r"(.*):(\d+) in (.*)", frame) for frame in stored.get("frames", []))
+        frames = tuple(Frame(found[1], int(found[2]), found[3]) for found in matches if found)
+        cause = Cause(stored["exception"], stored["message"], frames)
+    kind = FaultKind(record.get("fault") or FaultKind.BODY)
+    return Fault(kind, explanation(record), record.get("phase") or "serving", cause)
 
 
 def cause_record(cause: Cause) -> CauseRecord:

@@ -8,11 +8,12 @@ import pytest
 
 from pytest_vllm_repro import assert_keeps_promises
 from pytest_vllm_repro.guest.preflight import vllm_repro_options
-from pytest_vllm_repro.hunt.findings import finding_id, symptom_for
+from pytest_vllm_repro.hunt.findings import finding_id
 from pytest_vllm_repro.hunt.requests import Requests
 from pytest_vllm_repro.hunt.schema import OpenApi
 from pytest_vllm_repro.hunt.setups import combinations
 from pytest_vllm_repro.hunt.subjects import VOCABULARY
+from pytest_vllm_repro.verdict.describing import symptom_for
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 
 NODE = {"$ref": "#/components/schemas/Node"}

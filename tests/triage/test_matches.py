@@ -10,7 +10,7 @@ from pytest_vllm_repro.triage.inputs import Log
 from pytest_vllm_repro.triage.known_bugs import KnownBug
 from pytest_vllm_repro.triage.matches import find_matches
 from pytest_vllm_repro.triage.report import report_json
-from pytest_vllm_repro.triage.symptom import generalise, symptom_of
+from pytest_vllm_repro.verdict.describing import generalise, symptom_of
 from tests.logs import samples
 from tests.logs.samples import read_text
 from tests.logs.test_properties import seeded

@@ -10,7 +10,7 @@ import pytest
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.triage.inputs import Log, read_logs
 from pytest_vllm_repro.triage.report import report_json, report_text
-from pytest_vllm_repro.triage.symptom import symptom_of
+from pytest_vllm_repro.verdict.describing import symptom_of
 from tests.logs.samples import read_text
 
 ERROR = "\n\nRuntimeError: no kernel for this shape\n"
