@@ -121,6 +121,23 @@ def test_needs_a_fixture(vllm_serve, tmp_path):
         assert (replayed.returncode, lack in replayed.stdout) == (2, True), replayed.stdout
 
 
+def test_code_that_handles_a_secret_stays_out_of_the_evidence(run_cases, standin):
+    ran = run_cases(
+        WRONG
+        + """
+@pytest.mark.bug(WRONG)
+def test_keyed(vllm_serve):
+    engine = vllm_serve(MODEL, api_key="sesame-" + "in-two-pieces")
+    assert engine.complete("answer-below:0.21:no").json()["choices"][0]["text"] == "ok", "wrong text"
+"""
+    )
+    evidence = ran.evidence("test_keyed")
+    files = (path for path in evidence.rglob("*") if path.is_file())
+    assert [path.name for path in files if b"in-two-pieces" in path.read_bytes()] == []
+    replayed = replay(evidence, with_httpx(standin, OLD))
+    assert (replayed.returncode, "handles a secret" in replayed.stdout) == (2, True), replayed.stdout
+
+
 def test_reduce_keeps_the_code_and_what_makes_the_answer_wrong(pytester, standin, own_host):
     case = """
 @pytest.mark.bug(WRONG)

@@ -34,6 +34,9 @@ def test_never_served(vllm_pair):
 
 def test_recomputed(vllm_pair):
     run(vllm_pair, STANDIN_NO_KV="1")
+
+def test_uncounted(vllm_pair):
+    vllm_pair(MODEL, connector="NixlConnector", disable_log_stats=True)
 """
 
 
@@ -58,6 +61,7 @@ def test_verdicts_of_a_pair(run_cases):
         "test_consumer": "failed",
         "test_never_served": "failed",
         "test_recomputed": "failed",
+        "test_uncounted": "blocked",
     }
     died = ran["test_producer"]
     assert died["reason"].startswith("producer died while serving: KeyError")
@@ -65,6 +69,7 @@ def test_verdicts_of_a_pair(run_cases):
     assert died["log"] == "producer/engine.log"
     assert ran["test_consumer"]["reason"].startswith("consumer died")
     assert "no KV went from the producer" in ran["test_recomputed"]["reason"]
+    assert "vllm:nixl_bytes_transferred_count" in ran["test_uncounted"]["reason"]
 
     def lengths(side):
         sent = map(json.loads, (ran.evidence("test_healthy") / side / "requests.jsonl").open())

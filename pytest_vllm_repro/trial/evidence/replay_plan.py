@@ -47,22 +47,18 @@ def replay_plan(
     omissions, test = omissions_of(scenario, trial, engines), None
     if len({launch.is_script for launch in scenario.engines.values()}) > 1:
         omissions.append("it does not keep the order of a script and a server's requests")
-    if (bug := trial.plan.role.bug) and bug.is_in_answers:
-        try:
-            test, code = own_code(trial, engines)
-            files |= code
-            omissions = [omission for omission in omissions if omission != _OWN_CODE]
-        except NotReplayable as lack:
-            omissions = [*(omission for omission in omissions if omission != _OWN_CODE), str(lack)]
-    verdict, fault = trial.judgement.verdict, trial.judgement.fault
+    bug, verdict, fault = trial.plan.role.bug, trial.judgement.verdict, trial.judgement.fault
     engine_failed = fault is not None and fault.kind in (FaultKind.CRASH, FaultKind.HANG)
-    runs_test = test is not None
-    if bug and engine_failed and not runs_test:
-        with suppress(NotReplayable):
-            described_test, code = own_code(trial, engines)
-            # Code that handles one secret may hold it, or others, in a form that redaction misses.
-            if REDACTED.encode() not in b"".join([*code.values(), as_json(scenario.to_json()).encode()]):
-                test, files = described_test, files | code
+    needs_test = bool(bug and bug.is_in_answers)
+    if needs_test:
+        omissions = [omission for omission in omissions if omission != _OWN_CODE]
+    if needs_test or (bug and engine_failed):
+        try:
+            test, code = _code_without_secrets(scenario, trial, engines)
+            files |= code
+        except NotReplayable as lack:
+            omissions += [str(lack)] if needs_test else []
+    runs_test = needs_test and test is not None
     plan = {
         "engines": described,
         "platform": engines.launcher.build.platform,
@@ -78,6 +74,16 @@ def replay_plan(
         "when_clean": _when_clean(scenario, runs_test=runs_test),
     }
     return plan, files
+
+
+def _code_without_secrets(
+    scenario: Scenario, trial: Trial, engines: TrialEngines
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Code that handles one secret may hold it, or others, in a form that redaction misses."""
+    test, code = own_code(trial, engines)
+    if REDACTED.encode() in b"".join([*code.values(), as_json([test, scenario.to_json()]).encode()]):
+        raise NotReplayable("only the test's own code can tell, and it is left out since it handles a secret")
+    return test, code
 
 
 def _cluster(server: Server, engines: TrialEngines) -> tuple[str, list[str]]:
