@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import threading
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,6 +10,7 @@ import httpx
 from pytest_vllm_repro.engine.traffic.recording import PROBE_AGENT
 from pytest_vllm_repro.engine.traffic.relay import Relay
 from pytest_vllm_repro.guest.replay.endpoint import loopback_client, prepare
+from pytest_vllm_repro.guest.replay.player import in_thread
 from pytest_vllm_repro.guest.replay.rules import metric_samples
 
 
@@ -36,24 +36,11 @@ class Client:
         """Sends from a thread, so that the caller can give up on an engine that will never answer."""
         if probe:
             options["headers"] = {**options.get("headers", {}), "user-agent": PROBE_AGENT}
-        request = prepare(self._http, method, path, **options)
-        reply: Future[httpx.Response] = Future()
-
-        def send() -> None:
-            try:
-                reply.set_result(request())
-            except Exception as error:
-                reply.set_exception(error)
-
-        threading.Thread(target=send, name="vllm-request", daemon=True).start()
-        return reply
+        return in_thread(prepare(self._http, method, path, **options))
 
     def is_busy(self) -> bool:
         self._relay.catch_up()
         return self.recording.is_busy
-
-    def pending_since(self) -> float | None:
-        return min(self.recording.pending().values(), default=None)
 
     def close(self) -> None:
         self._relay.close()

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_vllm_repro.engine.watched import DeathSigns, Started, Workers
+from pytest_vllm_repro.engine.signs import Signs
+from pytest_vllm_repro.engine.watched import Started, Workers
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading, read_log
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, Phase
@@ -27,8 +28,8 @@ _LONGEST_WAIT_FOR_CAUSE = 5.0
 
 
 class DeathWatch:
-    def __init__(self, program: DeathSigns, running: Started, cluster: Workers) -> None:
-        self._program = program
+    def __init__(self, signs: Signs, running: Started, cluster: Workers) -> None:
+        self._signs = signs
         self._running = running
         self._cluster = cluster
         self._scanned = 0
@@ -46,8 +47,8 @@ class DeathWatch:
         first = self._first_exit()
         if first is not None and self._came_from_outside(first, reading.cause):
             summary = (
-                f"{_describe(first)}, and the log gives no reason: something outside {name} ended it, "
-                "such as the kernel's OOM killer or a job scheduler"
+                f"{_describe(first, self._signs.root)}, and the log gives no reason: something outside "
+                f"{name} ended it, such as the kernel's OOM killer or a job scheduler"
             )
             return Fault(FaultKind.INTERFERENCE, summary, phase, log=log)
         cause = reading.cause or _fatal_signal(first)
@@ -60,7 +61,7 @@ class DeathWatch:
                 FaultKind.REJECTED, f"vLLM rejected the command line: {cause.message}", phase, cause, log
             )
         when = "at start-up" if phase == "start" else "while serving"
-        why = cause or "its log names no cause" + (f"; {_describe(first)}" if first else "")
+        why = cause or "its log names no cause" + (f"; {_describe(first, self._signs.root)}" if first else "")
         return Fault(
             FaultKind.CRASH,
             f"{name} died {when}: {why}",
@@ -73,7 +74,7 @@ class DeathWatch:
 
     def _first_exit(self) -> Exit | None:
         exits = self._running.tree.exits()
-        return next((end for end in exits if end.root or self._program.is_vital(end)), None)
+        return next((end for end in exits if end.root or self._signs.is_vital(end)), None)
 
     def _came_from_outside(self, first: Exit, cause: Cause | None) -> bool:
         if cause is None:
@@ -87,14 +88,14 @@ class DeathWatch:
         )
 
     def _scan_log(self) -> None:
-        if self._last_words is not None:
+        if self._last_words is not None or (pattern := self._signs.last_words) is None:
             return
         with self._running.log.open("rb") as file:
             while True:
                 start = file.seek(max(0, self._scanned - _OVERLAP))
                 chunk = file.read(_CHUNK)
                 self._scanned = start + len(chunk)
-                if found := self._program.last_words.search(chunk):
+                if found := pattern.search(chunk):
                     self._last_words = found
                 if found or len(chunk) < _CHUNK:
                     return
@@ -136,8 +137,8 @@ def _signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
-def _describe(end: Exit) -> str:
-    who = f"{'the API server' if end.root else end.name} (pid {end.pid})"
+def _describe(end: Exit, root: str) -> str:
+    who = f"{root if end.root else end.name} (pid {end.pid})"
     if end.code is None:
         return f"{who} vanished"
     return f"{who} got {_signal_name(-end.code)}" if end.code < 0 else f"{who} exited with status {end.code}"

@@ -30,7 +30,7 @@ class Engine(Endpoint):
     @property
     def model(self) -> str:
         """The name under which the model is served."""
-        return self._server.program.model
+        return self._server.signs.model
 
     @property
     def log(self) -> str:

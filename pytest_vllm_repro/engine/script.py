@@ -1,32 +1,22 @@
 """A script that uses vLLM offline, as a `Program` that takes no requests and is meant to end."""
 
 import os
-import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import httpx
-
-from pytest_vllm_repro.engine import vllm_signs
-from pytest_vllm_repro.engine.client import Client
+from pytest_vllm_repro.engine.signs import ScriptSigns, Signs
 from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.models import GeneratedModel
-from pytest_vllm_repro.process.tree import Exit
 from pytest_vllm_repro.scenario.launch import Launch, checked_args, checked_env
 from pytest_vllm_repro.scenario.script_file import read_script
 from pytest_vllm_repro.support.paths import GUEST_DIR
 
 RUNNER_DIR = GUEST_DIR / "script"
-# What an engine says while it is shut down can read like a death, so only its own fatal errors count.
-_LAST_WORDS = re.compile(
-    rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
-    rb"|[\w.]*EngineDeadError: |(?P<ended>" + ENDED.encode() + rb"))"
-)
 
 
 class _EndedScript(subprocess.CompletedProcess[str]):
@@ -39,14 +29,12 @@ class _EndedScript(subprocess.CompletedProcess[str]):
 class Script:
     module = "vllm_repro_script"
     title = "python"
-    health_path: str | None = None
-    last_words = _LAST_WORDS
 
     def __init__(
         self, path: str | os.PathLike[str], args: Sequence[object], env: Mapping[str, object] | None
     ) -> None:
         self.file = read_script(path)
-        self.model = self.file.path.name
+        self.signs: Signs = ScriptSigns(self.file.path.name)
         self.models = {arg.name: arg for arg in args if isinstance(arg, GeneratedModel)}
         words = [arg.name if isinstance(arg, GeneratedModel) else arg for arg in args]
         self.launch = Launch(str(self.file.path), checked_args(words), env=checked_env(env), is_script=True)
@@ -56,7 +44,7 @@ class Script:
             name for name in ("kv_cache_memory_bytes", "enforce_eager") if name in self.file.words
         ]
         flags: dict[str, bool] = {"enforce_eager": False, **dict.fromkeys(named, True)}
-        self._server = VllmServe(Launch(next(iter(self.models.values()), self.model), flags=flags))
+        self._server = VllmServe(Launch(next(iter(self.models.values()), self.signs.model), flags=flags))
 
     def args(self, model_folder: Path, devices: Sequence[Device], defaults: dict[str, Any]) -> list[str]:
         """The first is for the runner alone."""
@@ -72,20 +60,5 @@ class Script:
     def env(self, platform: str) -> dict[str, str]:
         return {**self._server.env(platform), "PYTHONPATH": str(RUNNER_DIR)}
 
-    def is_vital(self, child: Exit) -> bool:
-        return vllm_signs.is_vital_to_script(child)
-
     def api_key(self, environment: Mapping[str, str]) -> None:
-        return None
-
-    def probes(self) -> Sequence[dict[str, Any]]:
-        return []
-
-    def shows_life(self, reply: httpx.Response) -> bool:
-        return False
-
-    def lacks(self, reply: httpx.Response) -> None:
-        return None
-
-    def read_progress(self, client: Client, timeout: float) -> None:
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,21 +39,17 @@ class ScriptDeathWatch(DeathWatch):
         return self._last_words is not None and self._last_words["ended"] is None
 
     def diagnose(self, phase: Phase) -> Fault:
-        name, log, end = self._program.model, self._running.log, self.end
+        name, log, end = self._signs.model, self._running.log, self.end
         phase, own = "serving" if self.progress.get("steps") else "start", self._own_cause()
         if mistake := self._mistake(own):
             return Fault(FaultKind.INTERFERENCE, f"{name} {mistake}", phase, log=log)
         if own is None and end and (end.code or 0) > 0:
             own = Cause("SystemExit", str(end.code))
         cause = own
-        if (
-            own is None
-            or self._has_last_words
-            or any(map(self._program.is_vital, self._running.tree.exits()))
-        ):
+        if own is None or self._has_last_words or any(map(self._signs.is_vital, self._running.tree.exits())):
             fault = super().diagnose(phase)
             if fault.kind is FaultKind.INTERFERENCE:
-                return replace(fault, summary=fault.summary.replace("the API server", name))
+                return fault
             cause = fault.cause or own
         is_its_own = bool(cause and not any("/vllm/" in frame.file for frame in cause.frames[-1:]))
         return Fault(

@@ -8,9 +8,10 @@ from functools import partial
 
 from pytest_vllm_repro.engine import compiling
 from pytest_vllm_repro.engine.death import DeathWatch
+from pytest_vllm_repro.engine.signs import Signs
 from pytest_vllm_repro.engine.stall import StallWatch
 from pytest_vllm_repro.engine.vllm_signs import TOKEN_COUNTERS, threads_in_model
-from pytest_vllm_repro.engine.watched import DeathSigns, Processes, Started, Workers
+from pytest_vllm_repro.engine.watched import Processes, Started, Workers
 from pytest_vllm_repro.logs.starting import StartWatch
 from pytest_vllm_repro.process.stacks import peek_stacks
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault, Phase
@@ -36,7 +37,7 @@ class Watch:
 
     def __init__(
         self,
-        program: DeathSigns,
+        signs: Signs,
         running: Started,
         cluster: Workers,
         first: FirstFault,
@@ -58,7 +59,7 @@ class Watch:
         self._looking = threading.Lock()
         self._over = threading.Event()
         self.phase: Phase = "start"
-        self.death = self._death_type(program, running, cluster)
+        self.death = self._death_type(signs, running, cluster)
         self.stacks = ""
         threading.Thread(target=self._run, name="vllm-watch", daemon=True).start()
 

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,16 +13,6 @@ from pytest_vllm_repro.logs.cause import Cause
 
 if TYPE_CHECKING:
     from pytest_vllm_repro.process.tree import Exit
-
-
-class DeathSigns(Protocol):
-    model: str
-    """The name by which requests ask for its model."""
-    last_words: re.Pattern[bytes]
-    """What its log says when it is dying."""
-
-    def is_vital(self, child: Exit) -> bool:
-        """Return whether the end of this descendant is the program's death."""
 
 
 class Processes(Protocol):

@@ -10,16 +10,13 @@ from typing import Any, Literal
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.clusters.cluster import CPU_NOTE, Cluster, NoCluster
 from pytest_vllm_repro.clusters.private import PrivateCluster
-from pytest_vllm_repro.engine.client import Client
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.model_checks import prepare_model
 from pytest_vllm_repro.engine.program import Program
 from pytest_vllm_repro.engine.script import Script
-from pytest_vllm_repro.engine.script_watch import ScriptWatch
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
 from pytest_vllm_repro.engine.values import note_values_read
-from pytest_vllm_repro.engine.watch import Conditions, Watch
 from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
@@ -74,7 +71,7 @@ class TrialEngines:
             # vLLM would otherwise join the user's own Ray, or start a head that calls outside addresses.
             cluster = self.cluster(1)
         server = self._start(program, name or f"engine-{len(self.servers) + 1}", cluster, None)
-        server.wait_until_serving(self.deadlines.hang)
+        server.wait_until_ready()
         if cluster is not None and not cluster.runs_workers():
             raise Blocked(
                 "the engine serves, but not through Ray: no worker runs on the cluster, so the test missed "
@@ -95,10 +92,8 @@ class TrialEngines:
             note_values_read()
         self.given_paths |= dict.fromkeys(map(str, script.file.helpers), ".*")
         name, may_fork = f"script-{len(self.servers) + 1}", not script.file.why_not_warm
-        server = self._start(script, name, cluster, None, ScriptWatch, may_fork=may_fork)
-        server.watch.wait_until_ended()
-        server.has_served = True
-        server.shut_down()
+        server = self._start(script, name, cluster, None, may_fork=may_fork)
+        server.wait_until_ready()
         return Engine(server).log
 
     def start_peers(self, programs: Mapping[str, Program]) -> list[Server]:
@@ -114,7 +109,6 @@ class TrialEngines:
         name: str,
         cluster: Cluster | None,
         devices: Devices,
-        watch_type: type[Watch] = Watch,
         *,
         may_fork: bool = True,
     ) -> Server:
@@ -122,12 +116,10 @@ class TrialEngines:
         prepare_model(program.launch, self.launcher)
         command, port = self.command(program, name, cluster, devices)
         self.given_paths |= named_paths(program.launch)
-        running, lease = self.launcher.start(command, may_fork=may_fork), self.launcher.lease
-        client = Client(port, program.api_key(running.environment))
-        on_cpu = bool(self.launcher.simulation) or self.launcher.build.platform == "cpu"
-        conditions = Conditions(self.deadlines.start, self.deadlines.hang, on_cpu, lease.trouble)
-        watch = watch_type(program, running, cluster or NoCluster(), self.first_fault, conditions)
-        server = Server(program, running, lease, client, watch, self.first_fault)
+        running = self.launcher.start(command, may_fork=may_fork)
+        server = Server(
+            program, running, port, cluster or NoCluster(), self.first_fault, self.launcher, self.deadlines
+        )
         server.follows = [earlier.running.command.name for earlier in self.servers if earlier.has_served]
         server.replaces = [earlier.running.command.name for earlier in self.servers if earlier.stopped]
         self.servers.append(server)

@@ -42,7 +42,7 @@ def start(gpu_host, take, tmp_path):
         env, log = {**os.environ, "PYTHONHOME": sys.base_prefix}, tmp_path / "log"
         tree = ProcessTree(argv, env=env, log=log, lease=take(), scratch=None, cwd=tmp_path)
         running = SimpleNamespace(tree=tree, log=log, command=SimpleNamespace(name="engine-1"))
-        return tree, DeathWatch(VllmServe(Launch("model")), running, NoCluster())
+        return tree, DeathWatch(VllmServe(Launch("model")).signs, running, NoCluster())
 
     return start
 

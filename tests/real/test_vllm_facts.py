@@ -12,7 +12,7 @@ import pytest
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.engine import vllm_signs
-from pytest_vllm_repro.engine.vllm_serve import VllmServe
+from pytest_vllm_repro.engine.signs import VllmSigns
 from pytest_vllm_repro.guest.script.vllm_repro_script import COUNTED_METHODS, OUTPUTS_MODULE
 from pytest_vllm_repro.verdict.judge import CONFIG_CHECKS, SERVER_CHECK
 
@@ -42,7 +42,7 @@ def test_a_metric_of_progress_is_exported(spec, name):
 )
 def test_a_fatal_line_is_logged_and_noticed(spec, file, line):
     assert line in source(spec, file)
-    assert VllmServe.last_words.search(f"ERROR [core.py:1] {line}".encode())
+    assert VllmSigns.last_words.search(f"ERROR [core.py:1] {line}".encode())
 
 
 @pytest.mark.parametrize("method", COUNTED_METHODS)

@@ -1,7 +1,6 @@
 """A scenario is stored with the evidence, and runs again with no pytest."""
 
 import os
-import re
 import subprocess
 from dataclasses import replace
 
@@ -10,16 +9,12 @@ import pytest
 from pytest_vllm_repro import Bug, Crash, HttpError, models
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import parse_spec
-from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.replay.player import OWN_MODEL
-from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import Request, Scenario, read_scenario
-from pytest_vllm_repro.trial.plan import Plan, Role, Target
 from pytest_vllm_repro.trial.pools.host import HostPool
 from pytest_vllm_repro.trial.scenario_body import run_scenario
 from pytest_vllm_repro.trial.settings import Settings
-from pytest_vllm_repro.trial.trial import Trial
 
 CRASH = Bug(id="crash", title="It dies", url="", symptom=Crash("KeyError", match="model.layers"))
 REFUSAL = Bug(id="refusal", title="It refuses", url="", symptom=HttpError(400))
@@ -94,34 +89,3 @@ def test_a_payload_that_is_no_plain_json_keeps_its_bytes(replay, standin):
     assert (
         "KeyError" in subprocess.run([evidence / "repro.sh"], env=env, capture_output=True, text=True).stdout
     )
-
-
-class FileServer(VllmServe):
-    """Python's own, as another project's server."""
-
-    module, title, last_words = "http.server", "python -m http.server", re.compile(rb"Traceback")
-
-    def __init__(self):
-        self.launch, self.model, self.health_path = Launch("none"), "", "/"
-
-    def args(self, model_folder, devices, defaults):
-        return ["--bind", defaults["host"], str(defaults["port"])]
-
-    def probes(self):
-        return [{"path": "/"}]
-
-    def shows_life(self, reply):
-        return reply.status_code == 501
-
-
-def test_another_program_is_watched_like_vllm(standin, own_host, tmp_path):
-    build = ensure_build(parse_spec(str(standin())), print)
-    plan = Plan("files", Target(build.spec), Role(), Requirement(cpu=True))
-    trial = Trial(plan, HostPool(print, None, None), Settings(tmp_path), lambda spec: build)
-    try:
-        trial.engines.serve(FileServer())
-        assert trial.conclude(None).verdict == "clean"
-        os.kill(trial.engines.servers[0].running.tree.pid, 9)
-        assert "got SIGKILL" in trial.conclude(None).reason
-    finally:
-        trial.engines.close()

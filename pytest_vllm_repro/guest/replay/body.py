@@ -45,11 +45,12 @@ class Served(Protocol):
     """An engine that `repro.sh` has started and watches."""
 
     address: Address
-    log: Path
 
+    @property
+    def running(self) -> Any: ...
     def waiting(self) -> AbstractContextManager[object]: ...
     def prove_alive(self) -> None: ...
-    def stop(self) -> None: ...
+    def shut_down(self) -> None: ...
 
 
 class _Engine(Endpoint):
@@ -59,7 +60,7 @@ class _Engine(Endpoint):
 
     def stop(self) -> None:
         self._served.prove_alive()
-        self._served.stop()
+        self._served.shut_down()
 
     @property
     def url(self) -> str:
@@ -71,7 +72,7 @@ class _Engine(Endpoint):
 
     @property
     def log(self) -> str:
-        return self._served.log.read_text(encoding="utf-8", errors="replace")
+        return str(self._served.running.log.read_text(encoding="utf-8", errors="replace"))
 
     @property
     def _headers(self) -> Mapping[str, str]:

@@ -42,6 +42,13 @@ class Reply:
     text: str = ""
     in_stream: bool = False
 
+    @property
+    def is_refusal(self) -> bool:
+        return 400 <= (self.status or 0) < 500
+
+    def __str__(self) -> str:
+        return f"{self.status or 'no reply'} {self.text[:300]}".strip()
+
 
 def send(step: Step, to: Address, folder: Path, on_data: Callable[[], None] = lambda: None) -> Reply:
     body, headers = step.get("body"), {"user-agent": OWN_AGENT, **to.headers, **step.get("headers", {})}
@@ -51,9 +58,8 @@ def send(step: Step, to: Address, folder: Path, on_data: Callable[[], None] = la
         text = json.dumps({**body, "model": to.model} if is_own else body)
         content = text.replace(EVIDENCE, json.dumps(str(folder))[1:-1]).encode()
     else:
-        content = (
-            (folder / step["file"]).read_bytes() if step.get("file") else (step["content"] or "").encode()
-        )
+        content = (folder / step["file"]).read_bytes() if step.get("file") else step.get("content") or b""
+        content = content.encode() if isinstance(content, str) else content
     leaves_after = step.get("leaves_after")
     patience = max(step["ended"] - step["sent"], 0.001) if leaves_after == 0 else None
     scanner, kept, status = EventScanner(), bytearray(), None

@@ -76,7 +76,7 @@ def _steps(server: Server, engines: TrialEngines, given: GivenFiles, uploads: di
         in_check = any(check.sent <= exchange.sent <= (check.ended or exchange.sent) for check in checks)
         if in_check or exchange.body is None or not exchange.is_whole or "upgrade" in exchange.headers:
             continue
-        payload = _payload(exchange, bytes(exchange.body), server.program.model)
+        payload = _payload(exchange, bytes(exchange.body), server.signs.model)
         if "content" not in payload and "body" not in payload:
             if exchange.probe:
                 continue

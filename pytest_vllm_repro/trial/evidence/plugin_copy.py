@@ -43,6 +43,8 @@ def plugin_copy() -> bytes:
         if (module := waiting.pop()) not in modules and (found := _source_of(module)):
             modules[module], (name, source) = None, found
             files[name] = source
+            if "/" in name:  # A folder in an archive is a package only with this file.
+                files.setdefault(str(Path(name).with_name("__init__.py")), b"")
             waiting += _imports(str(Path(name).parent).replace("/", "."), source.decode())
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:

@@ -1,9 +1,6 @@
 """What the evidence's copy of the plugin has to know besides the scenario."""
 
-from contextlib import suppress
 from typing import Any
-
-import httpx
 
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.scenario.given_files import GivenFiles
@@ -30,12 +27,8 @@ def replay_plan(
     described = {
         server.running.command.name: {
             "port": server.client.port,
-            "model": given.pointing_at_copies(server.program.model),
+            "signs": given.pointing_at_copies(server.signs.to_json()),
             "headers": dict.fromkeys(server.client.headers, f"Bearer {REDACTED}"),
-            "health": server.program.health_path,
-            "last_words": server.program.last_words.pattern.decode(),
-            "probes": _probes(server, given, files),
-            "is_script": server.program.launch.is_script,
             "is_side": server.running.command.name in SIDES,
             "is_container": engines.launcher.build.image is not None,
             "follows": server.follows,
@@ -100,22 +93,6 @@ def _when_clean(scenario: Scenario, *, runs_test: bool) -> str:
     return (
         "the engine started, took the recorded requests and is still alive. The test's own checks did not run"
     )
-
-
-def _probes(server: Server, given: GivenFiles, files: dict[str, bytes]) -> list[dict[str, Any]]:
-    name = server.running.command.name
-    if name in SIDES or server.program.health_path is None:
-        return []  # Neither may be asked directly.
-    probes = []
-    for index, probe in enumerate(server.program.probes()):
-        step = {"engine": name, "path": probe["path"], "body": given.pointing_at_copies(probe.get("json"))}
-        if step["body"] is None:
-            form = {key: value for key, value in probe.items() if key != "path"}
-            request = httpx.Request("POST", probe["path"], **form)
-            files[step.setdefault("file", f"replay/{name}-probe-{index}")] = request.read()
-            step["headers"] = {"content-type": request.headers.get("content-type")}
-        probes.append(step)
-    return probes
 
 
 def omissions_of(scenario: Scenario, trial: Trial, engines: TrialEngines) -> list[str]:

@@ -67,7 +67,7 @@ def _curl(request: Request, server: Server) -> str:
     data = f"@{request.file}" if request.file else request.content
     if body is not None:
         is_own = isinstance(body, dict) and body.get("model") == OWN_MODEL
-        data = json.dumps(body | {"model": server.program.model} if is_own else body)
+        data = json.dumps(body | {"model": server.signs.model} if is_own else body)
         headers["content-type"] = "application/json"
     words = ["curl", "-X", request.method, f"http://127.0.0.1:{server.client.port}{request.path}"]
     words += [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]

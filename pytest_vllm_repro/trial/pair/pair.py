@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,10 @@ import httpx
 
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.engine.signs import COMPLETION
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.replay.endpoint import Endpoint, loopback_client, prepare
+from pytest_vllm_repro.guest.replay.player import Reply
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.support.errors import BadInput, Blocked
@@ -42,8 +43,8 @@ def start_pair(
     lease.on_release.callback(pair._close)
     for server in servers:
         # A request that bypasses the proxy kills a P2pNccl engine, and hangs a PyNccl consumer.
-        server.probe = pair._start_probe
-        server.wait_until_serving(engines.deadlines.hang)
+        server.probes = [pair._probe]
+        server.wait_until_ready()
     pair._shake_hands()
     return pair
 
@@ -88,7 +89,6 @@ class Pair(Endpoint):
         self._servers = (producer, consumer)
         self._connector = connector
         self._proxy = Proxy(self._forward)
-        self._probes = ThreadPoolExecutor(thread_name_prefix="vllm-pair-probe")
         self.producer = Engine(producer)
         self.consumer = Engine(consumer)
         for server in self._servers:
@@ -130,21 +130,23 @@ class Pair(Endpoint):
             return prefilled
         return consumer.post(path, json=self._connector.decode_request(request, prefilled), **sending)
 
-    def _start_probe(self, prompt: object = "Hello") -> Future[httpx.Response]:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": 2, "temperature": 0, "ignore_eos": True}
-        return self._probes.submit(self._forward, "/v1/completions", body, probe=True)
+    def _probe(self, prompt: object = "Hello") -> Reply:
+        body = {**COMPLETION, "model": self.model, "prompt": prompt}
+        try:
+            reply = self._forward("/v1/completions", body, probe=True)
+        except httpx.HTTPError as error:
+            return Reply(None, repr(error))
+        return Reply(reply.status_code, reply.text)
 
     def _shake_hands(self) -> None:
         # A pair that cannot pass on its first KV never served, which is not a death under load.
         for server in self._servers:
             server.watch.phase = "start"
-        reply = self._start_probe([ord("a")] * _HANDSHAKE_TOKENS).result()
+        reply = self._probe([ord("a")] * _HANDSHAKE_TOKENS)
         for server in self._servers:
             server.watch.phase = "serving"
-        if not reply.is_success:
-            raise AssertionError(
-                f"the pair refused its first request: {reply.status_code} {reply.text[:300]}"
-            )
+        if reply.status != 200:
+            raise AssertionError(f"the pair refused its first request: {reply}")
         deadline = time.monotonic() + _COUNTER_DELAY_SECONDS
         while not self.transfers():
             if time.monotonic() > deadline:
@@ -156,5 +158,4 @@ class Pair(Endpoint):
 
     def _close(self) -> None:
         self._proxy.close()
-        self._probes.shutdown(wait=False)
         self._http.close()

@@ -89,7 +89,7 @@ class PreflightEngines(TrialEngines):
 
     def serve(self, program: Program, cluster: Cluster | None = None, name: str | None = None) -> Engine:
         self._check(program, name or f"engine-{len(self.commands) + 1}", cluster)
-        if program.health_path:
+        if program.signs.health_path:
             raise PreflightOver(None)
         return _UnstartedEngine()
 

@@ -1,26 +1,22 @@
 """An engine of `repro.sh`, under the same watch as in pytest."""
 
-import http.client
 import os
-import re
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro.clusters import worker_signs
-from pytest_vllm_repro.engine import vllm_signs
-from pytest_vllm_repro.engine.death import BROKEN_SERVER_SECONDS, broken_server
-from pytest_vllm_repro.engine.script_watch import ScriptWatch
-from pytest_vllm_repro.engine.stall import StallWatch
-from pytest_vllm_repro.engine.watch import Conditions, Watch
-from pytest_vllm_repro.guest.replay.player import Address, Reply, Step, in_thread, send
+from pytest_vllm_repro.engine.serving import WatchedServer
+from pytest_vllm_repro.engine.signs import signs_from_json
+from pytest_vllm_repro.engine.watch import Conditions
+from pytest_vllm_repro.guest.replay.player import Address, Reply, Step, send
 from pytest_vllm_repro.logs.cause import Cause
-from pytest_vllm_repro.trial.replay.processes import TICK, SupervisedTree
-from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault, mute_fault
+from pytest_vllm_repro.trial.replay.processes import SupervisedTree
+from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault
 
 
 @dataclass(frozen=True)
@@ -68,8 +64,19 @@ class _RayNodes:
         return worker_signs.worker_cause(sorted(worker_signs.worker_logs(self._folder)))
 
 
-class ReplayedEngine:
-    """A server or a script. `described` is its entry in `plan.json`."""
+@dataclass(frozen=True)
+class _Running:
+    command: _CommandLine
+    tree: SupervisedTree
+    log: Path
+    environment: Mapping[str, str]
+    progress: Callable[[str], None]
+
+
+class ReplayedEngine(WatchedServer):
+    """A program that `repro.sh` has ready to start. `described` is its entry in `plan.json`."""
+
+    running: _Running
 
     def __init__(
         self,
@@ -79,61 +86,22 @@ class ReplayedEngine:
         first: FirstFault,
         conditions: Conditions,
     ) -> None:
-        self.described, self._folders, self._first_fault, self._conditions = (
-            described,
-            folders,
-            first,
-            conditions,
-        )
-        self.name, self.model, self.is_script = name, str(described["model"]), bool(described["is_script"])
-        self.last_words = re.compile(described["last_words"].encode())
-        self.is_vital = vllm_signs.is_vital_to_script if self.is_script else vllm_signs.is_vital
-        self.command = _CommandLine(name, [str(folders.work / name), self.model])
-        self.tree = SupervisedTree(folders.work, name, is_container=described["is_container"])
-        self.log = folders.logs / f"{name}.log"
-        self.environment, self.progress = os.environ, lambda news: print(f"{name}: {news}", flush=True)
-        self.address = Address(described["port"], self.model, described["headers"])
-        self.has_served = self.is_stopped = False
+        signs, log = signs_from_json(described["signs"]), folders.logs / f"{name}.log"
+        address = Address(described["port"], signs.model, described["headers"])
+        with socket.socket() as probe:
+            if signs.health_path and probe.connect_ex(("127.0.0.1", address.port)) == 0:
+                taken = f"another program has port {address.port}; stop it, and run this again"
+                raise EngineFault(Fault(FaultKind.INTERFERENCE, taken, "start"))
+        print(f"Starting {name}; its log is {log}", flush=True)
+        tree = SupervisedTree(folders.work, name, is_container=described["is_container"])
+        tree.launch(conditions.start_seconds)
+        command = _CommandLine(name, [str(folders.work / name), signs.model])
+        running = _Running(command, tree, log, os.environ, lambda news: print(f"{name}: {news}", flush=True))
+        self._evidence = folders.evidence
         self._waiting_since: dict[object, float] = {}
-
-    def launch(self) -> None:
-        """Start it and its watch. A script is also waited for."""
-        if self.described["health"]:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", self.address.port)) == 0:
-                    taken = f"another program has port {self.address.port}; stop it, and run this again"
-                    raise EngineFault(Fault(FaultKind.INTERFERENCE, taken, "start"))
-        print(f"Starting {self.name}; its log is {self.log}", flush=True)
-        self.tree.launch(self._conditions.start_seconds)
-        nodes = _RayNodes(self._folders.work, *self.described["cluster"])
-        watch_type = ScriptWatch if self.is_script else Watch
-        self.watch = watch_type(self, self, nodes, self._first_fault, self._conditions)
-        if self.is_script:
-            self.watch.wait_until_ended()
-            self.has_served = True
-            self.stop()
-
-    def wait_until_serving(self) -> None:
-        if self.has_served:
-            return
-        working_at, path = time.monotonic(), self.described["health"]
-        while path and (status := self._status(path)) != 200:
-            self.raise_any_fault()
-            self.watch.show_progress()
-            working_at = working_at if status == 500 else time.monotonic()
-            if time.monotonic() - working_at > BROKEN_SERVER_SECONDS:
-                raise EngineFault(broken_server(self.log))
-            time.sleep(TICK)
-        self.has_served = True
-        self.watch.death.healthy_until = self.log.stat().st_size
-        stall = StallWatch(
-            self.address.port,
-            self._conditions.hang_seconds,
-            pending_since=lambda: min([*self._waiting_since.values()], default=None),
-            read_progress=lambda timeout: vllm_signs.progress_in(self._get("/metrics", timeout)[1]),
-            start_probe=lambda: [in_thread(self.send, probe) for probe in self.described["probes"][:1]],
+        super().__init__(
+            signs, running, address, _RayNodes(folders.work, *described["cluster"]), first, conditions
         )
-        self.watch.begin_serving(stall if path else None)
 
     @contextmanager
     def waiting(self) -> Iterator[object]:
@@ -144,51 +112,13 @@ class ReplayedEngine:
         finally:
             del self._waiting_since[request]
 
-    def send(self, step: Step) -> Reply:
+    def _exchange(self, step: Step) -> Reply:
         with self.waiting() as request:
 
             def on_data() -> None:
                 self._waiting_since[request] = time.monotonic()
 
-            return send(step, self.address, self._folders.evidence, on_data)
+            return send(step, self.address, self._evidence, on_data)
 
-    def prove_alive(self) -> None:
-        """Raise EngineFault unless it generates now. A pair's sides may not be asked, and have no probes."""
-        if self.is_stopped or not self.has_served:
-            return
-        log_size, refusal = self.log.stat().st_size, None
-        for probe in self.described["probes"]:
-            if (reply := self.send(probe)).status == 200:
-                self.watch.death.healthy_until, refusal = log_size, None
-                break
-            refusal = refusal or f"{reply.status} {reply.text[:300]}"
-        time.sleep(1 if refusal or not self.described["probes"] else 0)  # A death takes a moment to show.
-        self.watch.look()
-        self.raise_any_fault()
-        if refusal:
-            raise EngineFault(mute_fault(self.name, refusal, self.log))
-
-    def raise_any_fault(self) -> None:
-        if fault := self._first_fault.fault:
-            raise EngineFault(fault)
-
-    def stop(self) -> None:
-        self.is_stopped = True
-        self.watch.end()
-        self.tree.stop()
-
-    def _status(self, path: str) -> int | None:
-        with suppress(OSError):
-            return self._get(path, 1)[0]
-        return None
-
-    def _get(self, path: str, timeout: float) -> tuple[int, str]:
-        with closing(
-            http.client.HTTPConnection("127.0.0.1", self.address.port, timeout=timeout)
-        ) as connection:
-            try:
-                connection.request("GET", path, headers=dict(self.address.headers))
-                reply = connection.getresponse()
-                return reply.status, reply.read().decode(errors="replace")
-            except http.client.HTTPException as error:
-                raise ConnectionError from error
+    def _pending_since(self) -> float | None:
+        return min([*self._waiting_since.values()], default=None)

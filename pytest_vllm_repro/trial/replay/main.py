@@ -39,11 +39,8 @@ class ReplayedTrial:
     ) -> None:
         self._plan, self._folders, self._python = plan, folders, python
         self._first_fault = FirstFault()
-        self._engines = {
-            name: ReplayedEngine(name, described, folders, self._first_fault, conditions)
-            for name, described in plan["engines"].items()
-        }
-        self._launched: list[ReplayedEngine] = []
+        self._conditions = conditions
+        self._engines: dict[str, ReplayedEngine] = {}
         self._met_server_error = False
         self.omissions: list[str] = list(plan["omissions"])
         state = os.environ.get("SIMULATED_CARD_STATE")
@@ -54,14 +51,15 @@ class ReplayedTrial:
         while not (wait([body], 0.2).done or self._first_fault.fault or self._has_met_gap()):
             pass
         fault = self._first_fault.fault or (body.result() if body.done() else None)
-        for engine in self._launched:
-            engine.stop()
+        started = [*self._engines.values()]
+        for engine in started:
+            engine.shut_down()
         symptoms = tuple(map(symptom_from_json, self._plan["symptoms"]))
         bug = _RecordedBug(symptoms) if symptoms else None
         judgement = judge(fault, bug, ()) if fault else Judgement(Verdict.CLEAN)
         if self._simulator is None:
             return judgement
-        stacks = "".join(engine.watch.stacks for engine in self._launched)
+        stacks = "".join(engine.watch.stacks for engine in started)
         return on_simulated_cards(
             judgement, self._simulator.read(), needs_values=self._plan["needs_values"], stacks=stacks
         )
@@ -85,7 +83,7 @@ class ReplayedTrial:
             own = raised.fault
             time.sleep(_DEATH_NOTICED_SECONDS)
         try:
-            for engine in self._launched:
+            for engine in self._engines.values():
                 engine.prove_alive()
         except EngineFault as raised:
             return raised.fault
@@ -93,38 +91,41 @@ class ReplayedTrial:
 
     def _let_the_test_decide(self) -> None:
         """A live engine has answered 500 where the recorded one failed. Some tests accept that."""
-        for engine in self._launched:
+        for engine in self._engines.values():
             engine.prove_alive()
-        if self._plan["test"] and not any(engine.is_stopped for engine in self._launched):
-            self._run_own_code([], iter(self._launched))
+        if self._plan["test"] and not any(engine.stopped for engine in self._engines.values()):
+            self._run_own_code([], iter(self._engines.values()))
         else:
             self.omissions.append("only the test can tell whether it accepts the server's error")
 
     def _start_in_order(self, steps: list[Step]) -> Iterator[ReplayedEngine]:
         """Launch each engine as the test did. First, those that it replaces get their `steps` and stop."""
-        for engine in self._engines.values():
-            for name in engine.described["follows"]:
-                self._engines[name].wait_until_serving()
-            replaced = [self._engines[name] for name in engine.described["replaces"]]
-            for earlier in (earlier for earlier in replaced if not earlier.is_stopped):
+        for own_name, described in self._plan["engines"].items():
+            for name in described["follows"]:
+                self._engines[name].wait_until_ready()
+            replaced = [self._engines[name] for name in described["replaces"]]
+            for earlier in (earlier for earlier in replaced if not earlier.stopped):
                 count = max(
                     (at + 1 for at, step in enumerate(steps) if step["engine"] == earlier.name), default=0
                 )
                 due, steps[:] = steps[:count], steps[count:]
                 play(due, self._perform)
                 earlier.prove_alive()
-                earlier.stop()
-            engine.launch()
-            self._launched.append(engine)
+                earlier.shut_down()
+            engine = self._engines[own_name] = ReplayedEngine(
+                own_name, described, self._folders, self._first_fault, self._conditions
+            )
+            if described["is_side"]:
+                engine.probes = []
             yield engine
-        for engine in self._launched:
-            engine.wait_until_serving()
+        for engine in self._engines.values():
+            engine.wait_until_ready()
         for engine in self._sides():
             # A pair that cannot pass on its first KV never served.
             engine.watch.phase = "start"
 
     def _sides(self) -> list[ReplayedEngine]:
-        return [engine for engine in self._launched if engine.described["is_side"]]
+        return [engine for engine in self._engines.values() if self._plan["engines"][engine.name]["is_side"]]
 
     def _perform(self, step: Step) -> Reply | None:
         reply = perform(self._engines[step["engine"]], step)
@@ -144,7 +145,7 @@ class ReplayedTrial:
 
         def serve() -> ReplayedEngine:
             engine = next(engines)
-            engine.wait_until_serving()
+            engine.wait_until_ready()
             play(
                 [step for step in steps if step.get("is_earlier") and step["engine"] == engine.name],
                 self._perform,

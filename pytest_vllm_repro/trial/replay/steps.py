@@ -27,14 +27,14 @@ def perform(engine: ReplayedEngine, step: Step) -> Reply | None:
         checks = {"assert_no_leak": _check_growth, "assert_memory_released": _check_release}
         checks[step["name"]](engine, step["options"])
         return None
-    log_size, reply = engine.log.stat().st_size, engine.send(step)
+    log_size, reply = engine.running.log.stat().st_size, engine._exchange(step)
     if step["number"]:
         line = f"{step['method']} {step['path']}: {reply.status or 'no reply'} {reply.text}"
         print(" ".join(line[:500].split()), flush=True)
     elif reply.status == 200:
         engine.watch.death.healthy_until = log_size
     elif step["status"] == 200:
-        raise EngineFault(mute_fault(engine.name, f"{reply.status} {reply.text[:300]}", engine.log))
+        raise EngineFault(mute_fault(engine.name, f"{reply.status} {reply.text[:300]}", engine.running.log))
     if step["number"] and not step["is_earlier"]:
         _check_reply(step, reply)
     return reply
@@ -70,7 +70,7 @@ def _check_growth(engine: ReplayedEngine, options: Mapping[str, Any]) -> None:
                     float(load["rate"]), load["count"], load["input_tokens"], load["seed"]
                 )
             ]
-            play(steps, lambda step: _check_reply(step, engine.send(step)))
+            play(steps, lambda step: _check_reply(step, engine._exchange(step)))
         return {"the host": _memory(engine), **_gpu_memory()}
 
     if fault := watch_memory(run_round, options["load"]["count"], options["kib_per_request"])[1]:
@@ -80,19 +80,19 @@ def _check_growth(engine: ReplayedEngine, options: Mapping[str, Any]) -> None:
 def _check_release(engine: ReplayedEngine, options: Mapping[str, Any]) -> None:
     engine.prove_alive()
     engine.watch.end()
-    if not engine.is_stopped:
-        os.kill(engine.tree.pid, signal.SIGTERM)
+    if not engine.stopped:
+        os.kill(engine.running.tree.pid, signal.SIGTERM)
     deadline = time.monotonic() + options["seconds"]
     while (held := _memory(engine)) and time.monotonic() < deadline:
         time.sleep(0.1)
-    engine.stop()
+    engine.shut_down()
     if held:
         summary = f"{options['seconds']:g} s after SIGTERM to the server, {held >> 20} MiB are still held"
         raise EngineFault(Fault(FaultKind.LEAK, summary))
 
 
 def _memory(engine: ReplayedEngine) -> int:
-    return sum(own_bytes(process.pid) for process in engine.tree.processes())
+    return sum(own_bytes(process.pid) for process in engine.running.tree.processes())
 
 
 def _gpu_memory() -> dict[str, int]:
