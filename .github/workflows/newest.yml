@@ -28,8 +28,3 @@ jobs:
       - run: exec make lock UPGRADE=--upgrade
       - run: exec git diff requirements-dev.lock
       - run: exec .ci/run
-      - name: Check the names that verdicts rest on in the newest vLLM
-        if: ${{ !cancelled() }}
-        run: exec .venv/bin/pytest tests/real/test_vllm_facts.py
-        env:
-          FACTS_BUILD: vllm>=0.36

@@ -9,11 +9,13 @@ from typing import Any
 
 import psutil
 
+from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.cache.installed import InstalledBuild, installed_builds
 from pytest_vllm_repro.builds.spec import Kind, Spec
 from pytest_vllm_repro.builds.toolkit import NVCC_FIX, host_toolkit, toolkit_problems
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue, catalogue
 from pytest_vllm_repro.cli.options import AsJson
+from pytest_vllm_repro.facts.check import broken_facts, is_newer_than_checked
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.inventory import VENDOR_OF_PLATFORM, inventory
 from pytest_vllm_repro.hardware.leases.recovery import sweep_abandoned
@@ -34,7 +36,7 @@ _RAY_SHARED_MEMORY_GB = 2
 def doctor(as_json: AsJson = False) -> None:
     """Say what this host can run and what is missing, and clean up after runs that were killed."""
     found, installed, known = inventory(), installed_builds(), catalogue()
-    problems = [*_problems(found), *_cuda_problems(found, installed)]
+    problems = [*_problems(found), *_cuda_problems(found, installed), *_changes_in_vllm(installed)]
     try:
         swept = sweep_abandoned()
     except Blocked as error:
@@ -93,7 +95,7 @@ def _problems(found: Inventory) -> Iterator[str]:
 
 
 def _cuda_problems(found: Inventory, installed: list[InstalledBuild]) -> Iterator[str]:
-    """What would block tests on this host's real NVIDIA cards."""
+    """Yield what would block tests on this host's real NVIDIA cards."""
     if not any(device.vendor == "nvidia" for device in found.devices):
         return
     if host_toolkit() is None:
@@ -101,11 +103,25 @@ def _cuda_problems(found: Inventory, installed: list[InstalledBuild]) -> Iterato
             "nvcc is not installed; tests that compile FlashInfer's kernels are blocked on builds that bring "
             f"none, such as those for CUDA 12. {NVCC_FIX}"
         )
-    for each in installed:
-        if each.manifest:
-            yield from toolkit_problems(
-                each.entry.build(Spec(Kind.PACKAGE, each.label), each.manifest), found.cuda, found.devices
-            )
+    for build in _ready(installed):
+        yield from toolkit_problems(build, found.cuda, found.devices)
+
+
+def _changes_in_vllm(installed: list[InstalledBuild]) -> Iterator[str]:
+    """Name what the plugin relies on and cannot find in a build newer than any that it knows."""
+    for build in _ready(installed):
+        if is_newer_than_checked(build.version) and (
+            broken := broken_facts(build.site_packages / "vllm", build.version)
+        ):
+            yield f"vLLM {build.version} no longer has the {', the '.join(broken)}; upgrade this plugin"
+
+
+def _ready(installed: list[InstalledBuild]) -> list[Build]:
+    return [
+        cached.entry.build(Spec(Kind.PACKAGE, cached.label), cached.manifest)
+        for cached in installed
+        if cached.manifest
+    ]
 
 
 def _free_gb(path: Path) -> float:

@@ -9,16 +9,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_vllm_repro.facts.names import RAY_ACTORS, TITLE_PREFIX, WORKER_LOOP
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import read_log
 
 if TYPE_CHECKING:
     from pytest_vllm_repro.process.tree import Exit
 
-VLLM_WORKER = re.compile(r"RayWorker|EngineCoreActor|VLLM::")
+VLLM_WORKER = re.compile("|".join([*RAY_ACTORS, TITLE_PREFIX]))
 
 _NODE_SERVICE = re.compile(r"raylet|gcs_server")
-_WORKER_LOOP = "executor/multiproc_executor.py"
 _JUST_NOW_SECONDS = 5
 _LAST_TRACEBACKS_BYTES = 1 << 16
 
@@ -32,7 +32,7 @@ def worker_cause(logs: Iterable[Path]) -> Cause | None:
     for log in logs:
         if time.time() - log.stat().st_mtime < _JUST_NOW_SECONDS:
             cause = read_log(log, start=max(0, log.stat().st_size - _LAST_TRACEBACKS_BYTES)).cause
-            if cause and any(frame.file.endswith(_WORKER_LOOP) for frame in cause.frames):
+            if cause and any(frame.file.endswith(WORKER_LOOP) for frame in cause.frames):
                 return cause
     return None
 

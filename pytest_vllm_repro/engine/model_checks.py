@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.facts.names import ARCHITECTURES_TABLE, MODEL_TYPES_TABLE
 from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.device import GIB
 from pytest_vllm_repro.models import GeneratedModel
@@ -17,8 +18,8 @@ from pytest_vllm_repro.support.errors import BadInput, Blocked
 
 # vLLM falls back on what transformers has, so a name in either one's tables may work.
 _TABLES = {
-    "architectures": ("vllm/model_executor/models/registry.py", "transformers/models/auto/modeling_auto.py"),
-    "model_type": ("vllm/transformers_utils/config.py", "transformers/models/auto/*.py"),
+    "architectures": (ARCHITECTURES_TABLE, "transformers/models/auto/modeling_auto.py"),
+    "model_type": (MODEL_TYPES_TABLE, "transformers/models/auto/*.py"),
 }
 # vLLM converts a model to another task, so it knows an architecture under any of these endings.
 _TASK = r"(?:For[A-Z]\w*|\w*Model)"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_vllm_repro.engine import vllm_signs
 from pytest_vllm_repro.engine.vllm_signs import Progress
+from pytest_vllm_repro.facts import failures
 from pytest_vllm_repro.guest.replay.player import OWN_MODEL, Reply, Step
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
 
@@ -18,17 +19,9 @@ if TYPE_CHECKING:
     from pytest_vllm_repro.process.tree import Exit
 
 # Anchored to the logger's `file:line] ` or to a line's start, since logged prompts may quote anything.
-_LAST_WORDS = re.compile(
-    rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
-    rb"|WorkerProc (?:failed to start|initialization failed)|Engine background task failed"
-    rb"|(?:Worker|Engine core) proc \S+ died unexpectedly|Worker \S+ pid \d+ died"
-    rb"|RayWorkerProc rank=[^\n]{1,80} died unexpectedly"
-    rb"|\w*LLMEngine is already dead|[\w.]*EngineDeadError: )"
-)
-# What an engine says while it is shut down can read like a death, so only its own fatal errors count.
+_LAST_WORDS = re.compile(rf"(?:\d\] |\n){failures.LAST_WORDS}".encode())
 _LAST_WORDS_OF_SCRIPT = re.compile(
-    rb"(?:\d\] |\n)(?:EngineCore (?:encountered a fatal error|failed to start|hit an exception)"
-    rb"|[\w.]*EngineDeadError: |(?P<ended>" + ENDED.encode() + rb"))"
+    rf"(?:\d\] |\n)(?:{failures.LAST_WORDS_OF_CORE}|(?P<ended>{ENDED}))".encode()
 )
 # Two tokens, so that a decode step runs as well as the prefill.
 COMPLETION = {"model": OWN_MODEL, "prompt": "Hello", "max_tokens": 2, "temperature": 0, "ignore_eos": True}

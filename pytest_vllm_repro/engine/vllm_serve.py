@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro.engine.signs import Signs, VllmSigns
+from pytest_vllm_repro.facts import names
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.models import GeneratedModel
 from pytest_vllm_repro.scenario.launch import Launch
@@ -18,7 +19,7 @@ _SIMULATED_BATCH = {"max_num_batched_tokens": 512, "max_num_seqs": 32}
 
 
 class VllmServe:
-    module = "vllm.entrypoints.cli.main"
+    module = names.COMMAND
     title = "vllm"
 
     def __init__(self, launch: Launch) -> None:

@@ -6,6 +6,13 @@ import re
 import signal
 from typing import TYPE_CHECKING, NamedTuple
 
+from pytest_vllm_repro.facts.names import (
+    CACHE_USAGE,
+    MODEL_FOLDERS,
+    PREEMPTIONS,
+    TOKEN_COUNTERS,
+    VITAL_TITLES,
+)
 from pytest_vllm_repro.guest.replay.rules import metric_samples
 
 if TYPE_CHECKING:
@@ -13,16 +20,11 @@ if TYPE_CHECKING:
 
 # vLLM also starts helpers that are meant to end: compilers, model inspection, API probes.
 # Of one that dies just after it gets its title, the kernel keeps only 15 letters.
-_VITAL_PROCESS = re.compile(r"::(?:EngineCor|Worker|APIServer|DPCoordin|VllmWorke)")
+_VITAL_PROCESS = re.compile("|".join(f"VLLM::{title}"[:15].removeprefix("VLLM") for title in VITAL_TITLES))
 # Before 0.10.1 the vital ones have no title, and differ from helpers only in ending badly.
 _UNTITLED_CHILD = "--multiprocessing-fork"
 
-TOKEN_COUNTERS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
-# A prompt's tokens are counted only once all are computed, but each chunk takes more of the KV cache.
-CACHE_USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
-PREEMPTIONS = "vllm:num_preemptions_total"
-
-_MODEL_FRAME = re.compile(r"vllm/(?:model_executor/(?:models|layers)|models)/")
+_MODEL_FRAME = re.compile("|".join(MODEL_FOLDERS))
 # A rank that waits for its peers, and one that runs an empty batch to keep in step with them.
 _WAITING_FRAME = re.compile(r"/distributed/|_dummy_")
 
@@ -39,6 +41,7 @@ def progress_in(page: str) -> Progress | None:
     tokens = [value for name in TOKEN_COUNTERS for value in metric_samples(page, name)]
     if not tokens:
         return None
+    # A prompt's tokens are counted only once all are computed, but each chunk takes more of the KV cache.
     shares = [value for name in CACHE_USAGE for value in metric_samples(page, name)]
     # The cache's share is at most 1, so one more token outweighs all the blocks that it frees.
     return Progress(sum(tokens) + sum(shares) / (len(shares) + 1), sum(metric_samples(page, PREEMPTIONS)))

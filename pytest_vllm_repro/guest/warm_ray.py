@@ -33,10 +33,13 @@ _AS_IN_THE_ENGINE = ("HOME", "XDG_CACHE_HOME", "TRITON_HOME", "PYTHONSAFEPATH")
 # vLLM itself sets this in a worker that has already imported vLLM.
 _SET_AFTER_IMPORT = "CUDA_VISIBLE_DEVICES"
 # Workers are known by their titles. Ray's own setproctitle is loaded too late to find the command line.
+# An older Ray has none of its own, and its worker module imports the usual one.
 _TITLES = """\
 import contextlib, sys
 with contextlib.suppress(ImportError):
     import ray._raylet, setproctitle
+    if not (hasattr(ray._raylet, "setproctitle") or "setproctitle" in vars(ray._private.worker)):
+        sys.exit("vllm-repro: this Ray has no ray._raylet.setproctitle, so its workers cannot start warm")
     ray._raylet.setproctitle = setproctitle.setproctitle
 """
 

@@ -4,6 +4,7 @@ import re
 from enum import StrEnum
 from typing import NamedTuple
 
+from pytest_vllm_repro.facts import failures, names
 from pytest_vllm_repro.logs.tracebacks import Raised
 
 
@@ -30,10 +31,7 @@ class Sign(NamedTuple):
 # Searched in "Class: message".
 _SIGNS = {
     Aftermath.ENGINE_DEAD: (
-        r"^\w*Engine(?:Dead|Generate)Error|^MQClientClosedError|Engine core initialization failed"
-        r"|Engine process (?:failed to start|\(pid \d+\) died)|Engine core proc \S+ died|is already dead"
-        r"|Background loop (?:has errored|is stopped)|Engine loop (?:has died|is not running)"
-        r"|EngineCore encountered an issue|No heartbeat received|Process \S+ \(PID: \d+\) died"
+        rf"^\w*Engine(?:Dead|Generate)Error|^MQClientClosedError|{failures.ENGINE_IS_DEAD}"
         r"|(?:See|check the) (?:stack trace|root cause)[^.]{0,30}(?:above|root cause|actual cause)"
         r"|^RuntimeError: Server (?:exited unexpectedly|failed to start)|exited with code 1[34]\d"
     ),
@@ -42,9 +40,8 @@ _SIGNS = {
         r"|A worker died or was killed|Ray subprocesses exited unexpectedly"
     ),
     Aftermath.WORKER_DEAD: (
-        r"died unexpectedly(?!, relaunching)|WorkerProc initialization failed"
-        r"|^RuntimeError: (?:cancelled|Executor failed)"
-        r"|Worker \S+ pid \d+ died|^ChildProcessError: worker died|^BrokenProcessPool|^ChildFailedError"
+        rf"{failures.WORKER_IS_DEAD}|^RuntimeError: cancelled"
+        r"|^ChildProcessError: worker died|^BrokenProcessPool|^ChildFailedError"
     ),
     Aftermath.PEER_GONE: (
         r"Connection (?:closed|reset) by (?:remote )?peer|Broken pipe|^BrokenPipeError|^EOFError:? ?$"
@@ -68,14 +65,7 @@ _PATTERNS = {kind: re.compile(pattern) for kind, pattern in _SIGNS.items()}
 _ANY_SIGN = re.compile(
     r"died|dead|exited|refused|Failed to connect|encountered an issue|initialization failed"
 )
-_CLEANING_UP = {
-    "shutdown",
-    "_shutdown",
-    "__del__",
-    "_exitfunc",
-    "_run_finalizers",
-    "cleanup_dist_env_and_memory",
-}
+_CLEANING_UP = {"shutdown", "_shutdown", "__del__", "_exitfunc", "_run_finalizers", names.CLEAN_UP}
 _FETCHES_FILES = re.compile(r"huggingface_hub|transformers|modelscope")
 _INSIDE_ENGINE = re.compile(
     r"vllm[/\\](?:(?:v1|engine|worker|executor|distributed|model_executor)[/\\]|entrypoints\S{1,20}api_server)"

@@ -7,29 +7,25 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_vllm_repro.facts import failures, lines, names
 from pytest_vllm_repro.logs.aftermath import Aftermath, Sign, aftermath_in
 from pytest_vllm_repro.logs.suspects import Suspect, Weight
 from pytest_vllm_repro.logs.text.lines import Line
 
-_READY = re.compile(r"Application startup complete|Starting vLLM (?:API )?server|Uvicorn running on")
-_GENERATING = re.compile(r"Avg generation throughput: (?!0\.0 )\d")
+_READY = re.compile(lines.READY)
+_GENERATING = re.compile(lines.GENERATION_THROUGHPUT)
 _ANSWERED = re.compile(r'"POST \S+ HTTP/[\d.]+" 200')
-_SERVING = re.compile(r'"(?:POST|GET) \S+ HTTP/|(?:Added|Received) request|Avg prompt throughput')
+_SERVING = re.compile(rf'"(?:POST|GET) \S+ HTTP/|{lines.GOT_A_REQUEST}')
 _SOURCE_CODE = re.compile(r"""\s*(?:raise |f?["'])""")
 _DEATH_IN_PROSE = re.compile(
-    r"(?<!except )(?<!import )(?<![\w.])EngineDeadError\b|EngineCore encountered a fatal"
+    rf"(?<!except )(?<!import )(?<![\w.])EngineDeadError\b|{failures.CORE_FATAL_ERROR}"
 )
 _REQUEST_CODE = re.compile(r"vllm/entrypoints/.*serving")
 _START_FAILED = re.compile(r"failed to start|initialization failed")
 _WINDING_DOWN = re.compile(
     r"(?i)shut|abort|exit|terminat|kill|finished|stop|clos|clean|destroy|signal|waiting"
 )
-_START_FUNCTIONS = {
-    *("load_model", "init_device", "init_worker", "determine_available_memory", "initialize_from_config"),
-    *("compile_or_warm_up_model", "profile_run", "capture_model", "_initialize_kv_caches", "_init_executor"),
-    *("create_engine_config", "from_vllm_config", "from_engine_args", "build_async_engine_client"),
-}
-_SERVING_FUNCTIONS = {"run_busy_loop", "run_engine_loop", "engine_step", "output_handler"}
+_START_FUNCTIONS, _SERVING_FUNCTIONS = set(names.STARTING), set(names.SERVING)
 # The engine reports its throughput every ten seconds, and one or two reports can trail a death.
 _REPORTS_THAT_PROVE_LIFE = 3
 
@@ -61,7 +57,7 @@ class Timeline:
         text = line.text[:1000]
         if _SERVING.search(text):
             self.saw_requests = True
-            if _GENERATING.search(text):
+            if (rate := _GENERATING.search(text)) and rate[1].strip("0."):
                 self._lives[line.writer.container].generating.append(line.order)
             elif _ANSWERED.search(text):
                 self._lives[line.writer.container].answered = line.order
@@ -85,7 +81,9 @@ class Timeline:
 def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
     """`suspects` are in the order of the log."""
     answered_with_error = {
-        suspect.cause.message for suspect in suspects if "Invocation of " in suspect.report.lead_in
+        suspect.cause.message
+        for suspect in suspects
+        if re.search(failures.SIDE_CALL_FAILED, suspect.report.lead_in)
     }
     standing = [
         suspect
@@ -166,7 +164,7 @@ def _follows_a_death(suspect: Suspect, suspects: list[Suspect]) -> bool:
 
 
 def _ends_engine_core(suspect: Suspect) -> bool:
-    return any(frame.function == "run_engine_core" for frame in suspect.cause.frames)
+    return any(frame.function == names.CORE_MAIN for frame in suspect.cause.frames)
 
 
 def _unless_overtaken(first: Suspect, peers: list[Suspect], timeline: Timeline) -> Suspect:
@@ -209,4 +207,4 @@ def phase_of(suspect: Suspect | None, timeline: Timeline) -> Literal["start", "s
         return "serving"
     if functions & _START_FUNCTIONS or timeline.start_failed or (suspect and suspect.rejected):
         return "start"
-    return "serving" if timeline.saw_requests or "execute_model" in functions else None
+    return "serving" if timeline.saw_requests or names.MODEL_STEP in functions else None

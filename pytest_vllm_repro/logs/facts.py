@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from pytest_vllm_repro.facts import failures, lines
 from pytest_vllm_repro.logs.commands import COMMAND_START, commands_in, exports_in
 from pytest_vllm_repro.logs.launch import StatedLaunch, launch_in, sampling_in
 from pytest_vllm_repro.logs.prose import ProseFacts
@@ -13,7 +14,7 @@ _NUMBER = (
     r"(?:\+\w{1,40}(?:\.\w{1,40}){0,4})?)"
 )
 _LOGGED_VERSION = re.compile(
-    rf"(?:vLLM (?:API )?server version |LLM engine \(v|^[^A-Za-z0-9]{{0,200}}version ){_NUMBER}"
+    rf"(?:{lines.SERVER_VERSION}|{lines.ENGINE_VERSION}|^[^A-Za-z0-9]{{0,200}}version ){_NUMBER}"
 )
 _BANNER_VERSION = re.compile(rf"(?:[^\x00-\x7f]|\?\?) {{1,4}}version {_NUMBER}")
 _BANNER_MODEL = re.compile(r"(?:[^\x00-\x7f]|\?\?) {1,4}model +(\S+)")
@@ -24,16 +25,19 @@ _SAID_VERSION = re.compile(
 # A report often names the last good version first.
 _WORKED_ON = re.compile(r"(?i)\b(?:work(?:s|ed)|fine|upgrad\w+ from)(?: (?:fine|well|on|in|with))* $")
 _WORKS = re.compile(r" (?:work(?:s|ed)|(?:is|was) fine)\b")
-_LOADING = re.compile(r"Starting to load model (\S+?)\.\.\.")
-_ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,80})")
-_PLATFORM = re.compile(r"(?:detected platform |device_config=)(cpu|cuda|rocm)\b")
+_LOADING = re.compile(lines.LOADING_MODEL)
+_ARCHITECTURE = re.compile(lines.ARCHITECTURE)
+_PLATFORM = re.compile(lines.PLATFORM)
 _CARD = re.compile(
     r"(?:NVIDIA|Tesla)[ _](?:GeForce[ _])?((?:RTX[ _])?(?:PRO[ _])?[A-Z]{0,2}\d{1,4}[A-Z]?)(?![A-Za-z\d.])"
 )
 _CAPABILITY = re.compile(r"(?:Device|has compute) capability (\d{1,2}\.\d)\b")
-_RANK = re.compile(r"(?:world_size=\d+ rank=|rank )(\d{1,5}) (?:local_rank|in world size)")
+_RANK = re.compile(f"{lines.RANK}|{lines.RANK_IN_WORLD}")
 _ENDPOINT = re.compile(r'"POST (/[\w/]{1,80}) HTTP/')
-_START = re.compile(r"non-default args: |vLLM (?:API )?server version")
+_START = re.compile(f"{lines.GIVEN_OPTIONS}|{lines.SERVER_VERSION.rstrip()}")
+_SCHEDULER_DUMP = re.compile(failures.SCHEDULER_DUMP)
+# The most exact statement of the launch comes first.
+_LAUNCH_LINES = [re.compile(line) for line in (lines.GIVEN_OPTIONS, lines.ALL_OPTIONS, lines.CONFIG_DUMP)]
 _COMMAND_CHARS = 20_000
 # Parsing a launch costs far more than skipping a line, and a log states few.
 _MOST_PARSED = 200
@@ -58,7 +62,7 @@ class LoggedFacts:
     endpoint: str | None = None
     ranks: dict[str, int] = field(default_factory=dict)
     """By pid. Ray workers are left out, since pids repeat from node to node."""
-    _launch_lines: dict[str, str] = field(default_factory=dict)
+    _launch_lines: dict[re.Pattern[str], str] = field(default_factory=dict)
     _request_line: str = ""
 
     def feed(self, line: Line) -> None:
@@ -79,19 +83,19 @@ class LoggedFacts:
         if "capability " in text and (found := _CAPABILITY.search(text)):
             self.capability = found[1]
         if line.writer.pid and (found := _RANK.match(text)) and "Ray" not in str(line.writer.process):
-            self.ranks[line.writer.pid] = int(found[1])
+            self.ranks[line.writer.pid] = int(found[1] or found[2])
         if '"POST ' in text and (found := _ENDPOINT.search(text)):
             self.endpoint = found[1]
-        if "Dumping scheduler output" in text:
+        if _SCHEDULER_DUMP.search(text):
             self._request_line = self._request_line or text
-        for marker in ("non-default args: ", "args: Namespace(", "with config: "):
-            if marker in text:
+        for marker in _LAUNCH_LINES:
+            if marker.search(text):
                 self._launch_lines.setdefault(marker, text)
 
     def launches(self) -> list[StatedLaunch]:
-        """The most exact first."""
-        markers = ("non-default args: ", "args: Namespace(", "with config: ")
-        return [launch for marker in markers if (launch := launch_in(self._launch_lines.get(marker, "")))]
+        """Return the launches that the log states, the most exact first."""
+        stated = (launch_in(self._launch_lines.get(marker, "")) for marker in _LAUNCH_LINES)
+        return [launch for launch in stated if launch]
 
     def sampling(self) -> dict[str, object]:
         return sampling_in(self._request_line) or {}

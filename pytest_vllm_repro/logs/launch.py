@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from pytest_vllm_repro.facts import lines
 from pytest_vllm_repro.logs.reprs import Unreadable, read_fields
 
 
@@ -45,8 +46,8 @@ _SAMPLING_DEFAULTS: dict[str, tuple[object, ...]] = {
     "top_k": (0, -1),
 }
 _SOURCES = re.compile(
-    r"(?P<non_default>non-default args: \{)|(?P<namespace>\bargs: Namespace\()"
-    r"|(?P<dump>LLM engine (?:\(v[^)]{1,80}\) )?with config: )"
+    rf"(?P<non_default>{lines.GIVEN_OPTIONS}\{{)|(?P<namespace>\b{lines.ALL_OPTIONS})"
+    rf"|(?P<dump>LLM engine (?:\(v[^)]{{1,80}}\) )?{lines.CONFIG_DUMP})"
 )
 
 

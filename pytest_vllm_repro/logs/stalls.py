@@ -3,20 +3,18 @@
 import re
 from collections import Counter, deque
 
+from pytest_vllm_repro.facts import failures, lines
 from pytest_vllm_repro.logs.text.lines import Line
 
-_WAITS = re.compile(
-    r"No available (?:shared memory broadcast )?block found in|Waiting for creating a placement group"
-    r"|Waiting for \d+ local, \d+ remote core engine|Engine iteration timed out|No heartbeat received"
-)
+_WAITS = re.compile(failures.WAITING)
 _THROUGHPUT = re.compile(
-    r"prompt throughput: ([\d.]+).{0,40}generation throughput: ([\d.]+)(?:.{0,20}Running: (\d+))?"
+    rf"{lines.PROMPT_THROUGHPUT}.{{0,40}}{lines.GENERATION_THROUGHPUT}(?:.{{0,20}}{lines.RUNNING_REQUESTS})?"
 )
 _REPLY = re.compile(r'"(POST|GET) (/[\w/.-]{0,80})\S* HTTP/[\d.]+"+ (\d{3})')
-_MOVES_ON = re.compile(r"startup complete|Loading weights took|KV cache size|init engine|Graph capturing fin")
+_MOVES_ON = re.compile(lines.START_MOVES_ON)
 _COMPLAINS = re.compile(r"(?i)\b(?:error|exception|failed|denied)\b")
 # vLLM says this calmly, and fails a little later for a reason that is harder to read.
-_NO_PLATFORM = "No platform detected"
+_NO_PLATFORM = re.compile(failures.NO_PLATFORM)
 _MOST_COMPLAINTS = 20
 # One report without tokens can be a long prompt's.
 _IDLE_REPORTS = 3
@@ -64,4 +62,4 @@ class Stalls:
 def _complains(line: Line, text: str) -> bool:
     if line.level is None:
         return bool(_COMPLAINS.search(text))
-    return line.level in ("ERROR", "CRITICAL") or text.startswith(_NO_PLATFORM)
+    return line.level in ("ERROR", "CRITICAL") or bool(_NO_PLATFORM.match(text))

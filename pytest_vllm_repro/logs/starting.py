@@ -6,22 +6,13 @@ import re
 import time
 from pathlib import Path
 
-# Each of these lines begins the stage that it is listed under.
-_STAGES = {
-    "starting the engine": r"Initializing a V\d LLM engine",
-    "loading the model": r"Starting to load model|Loading model from scratch",
-    "profiling or compiling": r"Model loading took",
-    "compiling": r"Using cache directory: |Dynamo bytecode transform time|Compiling a graph .*? takes",
-    "profiling memory": r"torch\.compile (?:took|takes) |Estimated CUDA graph memory",
-    "making the KV cache": r"Available KV cache memory|KV cache size: ",
-    "warming up": r"Graph capturing finished",
-    "starting the API server": r"init engine \(profile",
-}
+from pytest_vllm_repro.facts.lines import STAGES
+
 _BAR = (
     r"(?:^|(?<=[\r\n])|(?<=\d\) ))(?P<title>[A-Za-z][\w ().,/-]{0,80}): +\d+%"
     r"(?:\|[^|\r\n]*\|| Completed \|) *(?P<done>[\w.]+)/(?P<of>[\w.]+) \["
 )
-_SIGNS = re.compile("|".join([_BAR, *(f"({sign})" for sign in _STAGES.values())]))
+_SIGNS = re.compile("|".join([_BAR, *(f"({sign})" for sign in STAGES.values())]))
 _LONGEST_SIGN = 300
 # A start that is over within this time says nothing.
 _QUIET_SECONDS = 20
@@ -54,7 +45,7 @@ class StartWatch:
         self._unfinished = re.split(r"[\r\n]", text[-_LONGEST_SIGN:])[-1]
         for sign in _SIGNS.finditer(text):
             if not sign["title"]:
-                self._stage = list(_STAGES)[(sign.lastindex or 0) - len(_SIGNS.groupindex) - 1]
+                self._stage = list(STAGES)[(sign.lastindex or 0) - len(_SIGNS.groupindex) - 1]
             if (self._stage, _step_key(sign)) not in self._seen:
                 self._seen.add((self._stage, _step_key(sign)))
                 self.step = _describe_bar(sign) if sign["title"] else self._stage

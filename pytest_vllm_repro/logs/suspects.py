@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from pytest_vllm_repro.facts import failures, names
 from pytest_vllm_repro.logs.aftermath import Aftermath, aftermath_of
 from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.logs.native import REJECTED
@@ -44,36 +45,23 @@ class Suspect:
         return self.report.native and self.cause.exception == REJECTED
 
 
-_IGNORED = re.compile(
-    r"Exception ignored|--- Logging error|Failed to load plugin|Invocation of \S+ method failed"
-    r"|Error retrieving (?:safetensors|file list).*retrying"
-)
+_IGNORED = re.compile(rf"Exception ignored|--- Logging error|{failures.BEFORE_IGNORED_ERROR}")
 _HANDLED = re.compile(
     r"exception was never retrieved|Exception in ASGI application|Exception on request|Exception in callback"
-    r"|Error in (?:preprocessing|(?:chat )?completion stream|applying chat template|extracting tool)"
-    r"|error pre-processing request|An error occurred in `transformers` while applying"
+    rf"|{failures.BEFORE_FAILED_REQUEST}"
 )
 _ANNOUNCED_FATAL = re.compile(
-    r"EngineCore (?:failed to start|encountered a fatal|hit an exception)"
-    r"|WorkerProc (?:failed|hit an exception)"
-    r"|Error executing method|Exception in worker|^Process [\w:-]+:$|output_handler failed"
-    r"|Engine background task failed|Unhandled error \(suppress",
-    re.MULTILINE,
+    rf"(?m){failures.BEFORE_FATAL_ERROR}|^Process [\w:-]+:$|Unhandled error \(suppress"
 )
-_ENGINE_FUNCTIONS = {
-    *("run_engine_core", "run_busy_loop", "worker_busy_loop", "worker_main", "execute_method"),
-    *("run_mp_engine", "run_engine_loop", "engine_step", "execute_model", "_run_worker_process"),
-}
 _ENGINE_LOGGERS = re.compile(r"\b(?:core|engine|async_llm_engine|\w+_executor|worker_base|ray_utils)\.py")
 _PROCESS_ENTRIES = {"<module>", "_run_module_as_main", "spawn_main", "_bootstrap"}
 _SIDE_WORK = re.compile(r"uvicorn/protocols|starlette/|fastapi/|usage_lib|resource_tracker|/logging/__init__")
-_REQUEST_HANDLERS = {"create_completion", "create_chat_completion", "create_embedding", "create_responses"}
 _ANSWERS_REQUESTS = re.compile(r"vllm/entrypoints/.*serving|/(?:starlette|fastapi)/|serving\w*\.py:\d")
 _REFUSED = re.compile(r"Error code: 4\d\d\b")
-_RELAYED = re.compile(r"Worker failed with error '(.*?)(?:', please|$)", re.DOTALL)
+_RELAYED = re.compile(failures.RELAYED_ERROR, re.DOTALL)
 _RAY_WRAPPER = re.compile(r"RayTaskError(?:\((?:\w+\.)*(\w+)\))?")
 _VAGUE = re.compile(
-    r"RPC call to \S+ timed out|failed to be inspected|Error raised in subprocess|^Killed$"
+    rf"{failures.CAUSE_IS_ELSEWHERE}|^Killed$"
     r"|Kill(?:ed)? process \d+ \((?!(?i:.?vllm|python|pt_main|ray))"
     r"|terminate called without|unhandled errors in a TaskGroup|^Aborted$|Timed out waiting for object"
     # Triton recovers from its compiler's failed assertions, and raises.
@@ -164,7 +152,7 @@ def _weigh(report: ExceptionChain, files: str) -> Weight:
     calm = ("DEBUG", "INFO", "WARN", "WARNING") if first.line.logger else ("WARN", "WARNING")
     if first.line.level in calm or _IGNORED.search(just_before):
         return Weight.HARMLESS
-    if functions & _ENGINE_FUNCTIONS or _ANNOUNCED_FATAL.search(just_before):
+    if functions & set(names.INSIDE_ENGINE) or _ANNOUNCED_FATAL.search(just_before):
         return Weight.FATAL
     if _was_refused(report) or _ANSWERS_REQUESTS.search(first.line.logger or ""):
         return Weight.HARMLESS
@@ -172,7 +160,7 @@ def _weigh(report: ExceptionChain, files: str) -> Weight:
         in_thread = last.frames[0].file.endswith("threading.py")
         if not in_thread and last.link != "inner":
             return Weight.UNCAUGHT
-    if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files) or functions & _REQUEST_HANDLERS:
+    if _HANDLED.search(report.lead_in) or _SIDE_WORK.search(files) or functions & set(names.REQUEST_HANDLERS):
         return Weight.HARMLESS
     # The text may begin inside the traceback, after the frames and the words that would say more.
     if first.line.level == "ERROR" and _ENGINE_LOGGERS.search(first.line.logger or ""):

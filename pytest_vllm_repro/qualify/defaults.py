@@ -4,20 +4,14 @@ import re
 from collections.abc import Iterator
 
 from pytest_vllm_repro.checks.replies import Difference
+from pytest_vllm_repro.facts import lines
 
 CONTEXT, KV_CAPACITY, KERNELS, IGNORED = "context", "KV cache capacity", "kernels", "ignored variables"
 PATTERNS = {
-    "dtype": r"with config: .*?\bdtype=torch\.(\w+)",
-    "quantization": r"with config: .*?\bquantization=(\w+)",
-    "KV cache dtype": r"with config: .*?\bkv_cache_dtype=(\w+)",
-    "prefix caching": r"with config: .*?\benable_prefix_caching=(\w+)",
-    "chunked prefill": r"with config: .*?\b(?:enable_chunked_prefill|chunked_prefill_enabled)=(\w+)",
-    CONTEXT: r"with config: .*?\bmax_seq_len=(\d+)",
-    KV_CAPACITY: r"KV cache size: ([\d,]+) tokens",
-    # Releases word these lines differently, or print a table, so only the name of what was chosen counts.
-    KERNELS: r"(?:\] (?:Using|Selected) '?|\| +\d+ \| )(\w*[A-Z]\w*)'? "
-    r"(?:(?!KV cache)(?:[\w-]+ ){0,4}?(?:backend|kernel|for )| *\| )",
-    IGNORED: r"Unknown vLLM environment variable detected: (\w+)",
+    **lines.SETTINGS,
+    KV_CAPACITY: lines.KV_CACHE_TOKENS,
+    KERNELS: lines.ANY_KERNEL,
+    IGNORED: lines.UNKNOWN_VARIABLE,
 }
 # The capacity follows the memory that happens to be free.
 _CAPACITY_NOISE = 0.05

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING, Protocol
 
+from pytest_vllm_repro.facts.names import CONFIG_CHECKS, SERVER_CHECK
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.host_trouble import host_trouble
 from pytest_vllm_repro.verdict.symptoms import Symptom
@@ -14,9 +15,6 @@ from pytest_vllm_repro.verdict.symptoms import Symptom
 if TYPE_CHECKING:
     from pytest_vllm_repro.verdict.bug import Bug
 
-# The functions in which vLLM checks its options.
-CONFIG_CHECKS = frozenset({"create_engine_config", "validate_parsed_serve_args", "from_cli_args"})
-SERVER_CHECK = "validate_api_server_args"
 _REFUSALS = frozenset({"ValidationError", "ValueError", "NotImplementedError"})
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_vllm_repro.facts.names import OLD_SERVER
 from pytest_vllm_repro.qualify.deployment.containers import (
     apptainer_container,
     docker_container,
@@ -22,8 +23,6 @@ from pytest_vllm_repro.qualify.deployment.shell.interpreter import servers_in_sc
 from pytest_vllm_repro.qualify.deployment.unknown import is_unknown, is_wholly_unknown, known, refusal
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.program_options import leading_options
-
-OLD_MODULE = "vllm.entrypoints.openai.api_server"
 
 
 class _Wrapper(NamedTuple):
@@ -117,7 +116,7 @@ def _as_server(service: Service, program: str, args: list[str]) -> Service | Non
             else ""
         )
         program = "vllm" if module.startswith("vllm.entrypoints.cli") else posixpath.basename(args[0])
-        module, args = OLD_MODULE if module.endswith(OLD_MODULE) else None, args[1:]
+        module, args = OLD_SERVER if module.endswith(OLD_SERVER) else None, args[1:]
     if module or (program == "vllm" and args[:1] == ["serve"]):
         return replace(service, entrypoint=["vllm", "serve"], command=args[not module :], module=module)
     return None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_vllm_repro.facts.lines import GIVEN_OPTIONS
 from pytest_vllm_repro.logs.facts import LoggedFacts
 from pytest_vllm_repro.logs.text.excerpts import Excerpt
 from pytest_vllm_repro.logs.text.exports import restored
@@ -14,9 +15,8 @@ from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.reading import read_toml
 from pytest_vllm_repro.support.redact import is_secret_name, learn_secrets_in
 
-_ARGS = "non-default args: "
 _LOGGED = re.compile(
-    r"^(?![ \t]*#).{0,400}?(?:(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d|non-default args: \{\W)",
+    rf"^(?![ \t]*#).{{0,400}}?(?:(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d|{GIVEN_OPTIONS}\{{\W)",
     re.MULTILINE,
 )
 _LOOKED_AT = 256 << 10
@@ -25,12 +25,14 @@ _MOST_STARTS = 8
 
 
 def is_log(text: str) -> bool:
-    return not text.startswith("#!") and bool(_LOGGED.search(text, 0, _LOOKED_AT) or f"] {_ARGS}{{" in text)
+    return not text.startswith("#!") and bool(
+        _LOGGED.search(text, 0, _LOOKED_AT) or f"] {GIVEN_OPTIONS}{{" in text
+    )
 
 
 def logged_services(text: str, path: Path, context: Context) -> Iterator[Service]:
     """Yield the last start of each container in the log."""
-    if _ARGS not in text:
+    if GIVEN_OPTIONS not in text:
         raise BadInput(
             f"{path} is a log without vLLM's `non-default args` line. Give the log from the server's start, "
             "at the INFO level, or give the server's command."
@@ -42,7 +44,7 @@ def logged_services(text: str, path: Path, context: Context) -> Iterator[Service
         facts.feed(line)
         if facts.version:
             versions[line.writer.container] = facts.version
-        if _ARGS in line.text:
+        if GIVEN_OPTIONS in line.text:
             learn_secrets_in(line.text)
             last[line.writer.container] = facts
     for container, facts in last.items():
@@ -58,7 +60,7 @@ def _around_starts(text: str) -> list[Excerpt]:
     """Return the last starts, each with the lines near it, which state the version."""
     spans: list[list[int]] = []
     position = len(text)
-    while len(spans) < _MOST_STARTS and (position := text.rfind(_ARGS, 0, position)) >= 0:
+    while len(spans) < _MOST_STARTS and (position := text.rfind(GIVEN_OPTIONS, 0, position)) >= 0:
         start = text.rfind("\n", 0, max(position - _AROUND_A_START, 0)) + 1
         spans.insert(
             0,

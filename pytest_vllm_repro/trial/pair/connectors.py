@@ -1,5 +1,6 @@
 """What each KV connector needs from its two engines and from the proxy, and how it shows a transfer."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import httpx
 
 from pytest_vllm_repro.engine.engine import Engine
+from pytest_vllm_repro.facts import lines, names
 
 Side = Literal["producer", "consumer"]
 SIDES: tuple[Side, Side] = ("producer", "consumer")
@@ -51,7 +53,7 @@ class SharedFolder(Connector):
         return {"kv_connector_extra_config": {"shared_storage_path": str(self.folder)}}
 
     def transfers(self, consumer: Engine) -> int:
-        return consumer.log.count("Inject KV cache of")
+        return len(re.findall(lines.KV_READ_FROM_FOLDER, consumer.log))
 
 
 class PyNccl(Connector):
@@ -64,7 +66,7 @@ class PyNccl(Connector):
         return {"VLLM_USE_V1": "0", **({"VLLM_LOGGING_LEVEL": "DEBUG"} if side == "consumer" else {})}
 
     def transfers(self, consumer: Engine) -> int:
-        return consumer.log.count("[rank0]: Successfully received all KVs")
+        return len(re.findall(lines.KV_RECEIVED, consumer.log))
 
 
 class Nixl(Connector):
@@ -83,7 +85,7 @@ class Nixl(Connector):
         }
 
     def transfers(self, consumer: Engine) -> int:
-        return int(consumer.metric("vllm:nixl_bytes_transferred_count"))
+        return int(consumer.metric(names.NIXL_TRANSFERS))
 
     def prefill_request(self, request: dict[str, Any]) -> dict[str, Any]:
         unknown = dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
@@ -107,9 +109,9 @@ class P2pNccl(Connector):
 
     def transfers(self, consumer: Engine) -> int:
         # The consumer counts the tokens before it has them, and logs the KV that then fails to come.
-        if "kv_cache is None" in consumer.log:
+        if re.search(lines.KV_NEVER_CAME, consumer.log):
             return 0
-        return int(consumer.metric("vllm:external_prefix_cache_hits_total"))
+        return int(consumer.metric(names.TOKENS_FROM_PRODUCER))
 
     def request_id(self) -> str:
         producer, consumer = (f"127.0.0.1:{self.first_port[side]}" for side in SIDES)

@@ -2,6 +2,9 @@ from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 
+if not hasattr(CpuPlatform, "ray_device_key"):
+    raise ImportError("this build's CpuPlatform has no ray_device_key, so it cannot be made to use Ray")
+
 
 class RayCpuPlatform(CpuPlatform):  # type: ignore[misc]
     # The nodes advertise logical devices under this name, so workers are placed as they are on GPUs.

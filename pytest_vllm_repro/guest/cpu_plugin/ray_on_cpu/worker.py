@@ -19,5 +19,10 @@ def _talk_through_gloo() -> None:
 
     if hasattr(cpu_communicator.CpuCommunicator, "_all_group_ranks_share_shm_group_name"):
         cpu_communicator.CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False
-    else:
+    elif hasattr(cpu_communicator, "_CPUSHMDistributed"):
         cpu_communicator._CPUSHMDistributed = lambda communicator: torch.distributed
+    else:
+        raise ImportError(
+            f"{cpu_communicator.__name__} has neither _all_group_ranks_share_shm_group_name nor "
+            "_CPUSHMDistributed, so this build's CPU workers cannot be spread over several hosts"
+        )

@@ -29,5 +29,7 @@ def register() -> None:
 
         return PlacementGroup(ray.PlacementGroupID.from_hex(plan["group"])) if ray.is_initialized() else None
 
+    if not hasattr(ray.util, "get_current_placement_group"):
+        raise ImportError("this Ray has no ray.util.get_current_placement_group, by which workers are placed")
     ray.init = join
     ray.util.get_current_placement_group = reserved_group

@@ -1,0 +1,1 @@
+"""What the plugin knows of vLLM's internals. `repro.sh` runs this too, so it needs only Python."""
