@@ -122,8 +122,8 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
     }
     assert report == [
         "unrun\t_vllm_fa2_C::varlen_fwd with alibi_slopes",
-        "unrun\t_C::gptq_marlin_repack",
-        "gap\tthe indices that _C::gptq_marlin_repack computes, on which a device fault may rest (fill)",
+        "unrun\t_C::gptq_shuffle",
+        "gap\tthe indices that _C::gptq_shuffle computes, on which a device fault may rest (fill)",
         *(f"stand-in\t{kind}_sampling_from_probs" for kind in ("top_k", "top_p")),
         "stand-in\ttop_k_mask_logits",
         "stand-in\tpaged_run",

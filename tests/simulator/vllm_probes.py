@@ -87,7 +87,7 @@ def probe_launcher_checks():
 
 
 def probe_fault_after_untrue_indices():
-    operators.gptq_marlin_repack(torch.zeros(16, 64).int().cuda(), torch.empty(0).int().cuda(), 128, 64, 4)
+    operators.gptq_shuffle(torch.zeros(16, 64).int().cuda(), torch.empty(0).int().cuda(), 4)
     probes.probe_stray_store()
 
 

@@ -6,24 +6,27 @@ An operator with no reference is reported as not run.
 from __future__ import annotations
 
 import functools
+import importlib
+import pkgutil
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import weights
+from . import references, weights
 from .card import native, report_unrun
-from .references import experts, flash_attention, kv_cache, layers
 from .references.contract import KNOWN_RELEASES, Arguments, Kernel, NoValues, UnknownArgument, is_among
 from .stream import Mode, Work, launch_only, submit
 from .tensors import Operand, as_launched, operands_in, tensors_in
 from .torch_operators import replace_kernel
 
 _VLLM_OPERATOR = re.compile(r"_(\w+_)?C(_\w+)?::.*")
-_FAMILIES = (experts, flash_attention, kv_cache, layers)
+# Each family of references has a table of the operators that it covers.
 _KERNELS: dict[str, Kernel] = {
-    name: kernel for family in _FAMILIES for name, kernel in family.OPERATORS.items()
+    name: kernel
+    for family in pkgutil.iter_modules(references.__path__, f"{references.__name__}.")
+    for name, kernel in getattr(importlib.import_module(family.name), "OPERATORS", {}).items()
 }
 _libraries: dict[str, torch.library.Library] = {}
 

@@ -25,6 +25,8 @@ class Keys:
     """One flat table of block ids."""
     first_blocks: Tensor
     """Each sequence's place in that table."""
+    scores_values: bool = False
+    """Whether each key goes on with its value, as in FlashAttention's form of latent attention."""
 
     @classmethod
     def paged(cls, keys: Tensor, values: Tensor, lengths: Tensor, tables: Tensor) -> Keys:
@@ -52,9 +54,10 @@ class Keys:
         blocks = checked(
             self.blocks[checked(entries, len(self.blocks), "block table entry")], len(self.keys), "block"
         )
-        return self.keys[blocks, places % block_size].float(), self.values[
-            blocks, places % block_size
-        ].float()
+        keys, values = (
+            part[blocks, places % block_size].flatten(3).float() for part in (self.keys, self.values)
+        )
+        return torch.cat([keys, values], -1) if self.scores_values else keys, values
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Scoring:
     soft_cap: float = 0
     sinks: Tensor | None = None
     output_scale: float = 1
+    slopes: Tensor | None = None
+    """ALiBi: what each head's score loses with each token of distance."""
 
 
 def attend(queries: Tensor, bounds: Tensor, keys: Keys, scoring: Scoring, out: Tensor) -> Tensor:
@@ -98,8 +103,11 @@ def _mix(
     behind, ahead = (math.inf if side < 0 else side for side in scoring.window)
     is_hidden = (distance > behind) | (-distance > (0 if scoring.causal else ahead))
     queries, keys, values = (part.transpose(1, 2) for part in (queries, keys, values))
+    bias = torch.zeros(distance.shape).masked_fill_(is_hidden, -math.inf)
+    if scoring.slopes is not None:
+        bias = (bias - scoring.slopes.view(-1, 1, 1) * distance.abs())[None]
     is_plain = scoring.soft_cap <= 0 and keys.shape == values.shape and not is_hidden.all(-1).any()
-    mixed, log_sums = (_fused if is_plain else _step_by_step)(queries, keys, values, is_hidden, scoring)
+    mixed, log_sums = (_fused if is_plain else _step_by_step)(queries, keys, values, bias, scoring)
     if scoring.sinks is not None:
         with_sinks = torch.logaddexp(log_sums, scoring.sinks.float().view(-1, 1))
         mixed, log_sums = mixed * (log_sums - with_sinks).exp()[..., None], with_sinks
@@ -107,23 +115,23 @@ def _mix(
 
 
 def _fused(
-    queries: Tensor, keys: Tensor, values: Tensor, is_hidden: Tensor, scoring: Scoring
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     """torch's own kernel is many times faster, but it has no soft cap and needs a key for each query."""
-    mask = torch.zeros(is_hidden.shape, dtype=queries.dtype).masked_fill_(is_hidden, -math.inf)
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    mixed, log_sums = attention(queries, keys, values, attn_mask=mask, scale=scoring.scale)
+    mixed, log_sums = attention(queries, keys, values, attn_mask=bias, scale=scoring.scale)
     return mixed, log_sums
 
 
 def _step_by_step(
-    queries: Tensor, keys: Tensor, values: Tensor, is_hidden: Tensor, scoring: Scoring
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     scores = (
         torch.einsum("bghqd,bgkd->bghqk", queries.unflatten(1, (keys.shape[1], -1)), keys) * scoring.scale
     )
     if scoring.soft_cap > 0:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
-    log_sums = scores.masked_fill_(is_hidden, -math.inf).logsumexp(-1)
+    scores = (scores.flatten(1, 2) + bias).view(scores.shape)
+    log_sums = scores.logsumexp(-1)
     weights = (scores - log_sums.nan_to_num(neginf=0)[..., None]).exp()
     return torch.einsum("bghqk,bgkd->bghqd", weights, values).flatten(1, 2), log_sums.flatten(1, 2)

@@ -128,8 +128,3 @@ def checked(indices: torch.Tensor, count: int, what: str) -> torch.Tensor:
     if stray.numel():
         raise IllegalAccess(f"{what} {int(stray[0])} of {count}")
     return indices
-
-
-def quantised(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    limit = torch.finfo(dtype).max
-    return (values.float() / scale).clamp(-limit, limit).to(dtype)

@@ -1,7 +1,8 @@
-"""vLLM's FlashAttention 2 and 3, and the merge of two partial attentions."""
+"""vLLM's FlashAttention 2 and 3, its older paged attention, and the merge of two partial attentions."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from .attention import Keys, Scoring, attend
 from .contract import Arguments, Kernel, NoValues
+from .formats import FP8, narrowed
 
 
 def flash_attention(call: Arguments) -> None:
     has_values = call.has_values()
-    call.may_lack("block_table page_table q_descale k_descale v_descale s_aux")
+    call.may_lack("block_table page_table q_descale k_descale v_descale s_aux q_v")
     call.ignore("max_seqlen_q max_seqlen_k zero_tensors num_splits pack_gqa sm_margin scheduler_metadata")
     # These mean something only with options that are not read here.
     call.ignore("is_rotary_interleaved cp_world_size cu_seqlens_k")
@@ -36,7 +38,10 @@ def flash_attention(call: Arguments) -> None:
         _scale(call.v, call.v_descale),
     )
     out, log_sums = call.returned[:2]
-    log_sums.copy_(attend(call.q, call.cu_seqlens_q, keys, scoring, out).T)
+    queries = call.q
+    if call.q_v is not None:
+        queries, keys = torch.cat([queries, call.q_v], -1), dataclasses.replace(keys, scores_values=True)
+    log_sums.copy_(attend(queries, call.cu_seqlens_q, keys, scoring, out).T)
     if call.out is not None:
         call.out.copy_(out)
 
@@ -49,15 +54,41 @@ def _scale(values: Tensor, scales: Tensor | None) -> float:
     return float(scales.max())
 
 
+def paged_attention(call: Arguments) -> None:
+    """The cache is [block, head, width, place in block], and the keys' widths are split around the place."""
+    has_values = call.has_values()
+    call.ignore(
+        "exp_sums max_logits tmp_out num_kv_heads block_size max_seq_len tp_rank blocksparse_block_size"
+    )
+    queries, caches = call.query, [call.key_cache.movedim(3, 1), call.value_cache.movedim(3, 1)]
+    key_scale, value_scale = float(call.k_scale), float(call.v_scale)
+    if call.kv_cache_dtype in ("fp8", "fp8_e4m3"):
+        caches = [cache.view(FP8) for cache in caches]
+    elif call.kv_cache_dtype == "auto":
+        key_scale = value_scale = 1
+    else:
+        raise NoValues(call.kv_cache_dtype)
+    keys, bounds = (
+        Keys.paged(caches[0], caches[1], call.seq_lens, call.block_tables),
+        torch.arange(len(queries) + 1),
+    )
+    if not has_values:
+        keys.check(bounds, len(queries))
+        return
+    scoring = Scoring(call.scale * key_scale, False, output_scale=value_scale, slopes=call.alibi_slopes)
+    attend(queries, bounds, keys, scoring, call.out)
+
+
 def merge_states(call: Arguments) -> None:
-    call.may_lack("prefill_tokens_with_context")
+    call.may_lack("prefill_tokens_with_context output_scale")
     # FlashAttention 2 marks a sequence with no keys by plus infinity.
     sums = torch.stack([call.prefix_lse, call.suffix_lse]).nan_to_num(posinf=-math.inf, neginf=-math.inf)
     if call.prefill_tokens_with_context is not None:
         sums[0, :, call.prefill_tokens_with_context :] = -math.inf
     weights = sums.softmax(0).nan_to_num().transpose(1, 2)[..., None]
     parts = torch.stack([call.prefix_output, call.suffix_output]).float()
-    call.output.copy_(torch.where(weights > 0, parts * weights, 0).sum(0))
+    merged, out = torch.where(weights > 0, parts * weights, 0).sum(0), call.output
+    out.copy_(merged if call.output_scale is None else narrowed(merged / call.output_scale, out.dtype))
     if call.output_lse is not None:
         call.output_lse.copy_(sums.logsumexp(0))
 
@@ -71,5 +102,7 @@ OPERATORS: dict[str, Kernel] = {
     "_vllm_fa2_C::varlen_fwd": Kernel(flash_attention, writes="out"),
     "_vllm_fa3_C::fwd": Kernel(flash_attention, writes="out"),
     "_vllm_fa3_C::get_scheduler_metadata": Kernel(share_out_work),
+    "_C::paged_attention_v1": Kernel(paged_attention),
+    "_C::paged_attention_v2": Kernel(paged_attention),
     "_C::merge_attn_states": Kernel(merge_states),
 }
