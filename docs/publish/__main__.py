@@ -40,7 +40,7 @@ def pages() -> None:
 @app.command()
 def counts() -> None:
     """Print the numbers of flips, GPU-only flips and empty cells."""
-    records = [each.record for each in read_store(STORE)]
+    records = [stored.record for stored in read_store(STORE)]
     print(*coverage.counts(catalogue(), records, coverage.read_releases(STORE)), sep="\n")
 
 
@@ -65,22 +65,25 @@ def fill(
     """Run the cells that are empty or stale, add their results, and make the pages."""
     known = catalogue()
     cells = coverage.wanted_cells(known, coverage.read_releases(STORE))
-    cells = _narrow(cells, "--case", case, [str(each.test.case) for each in cells])
-    cells = _narrow(cells, "--hardware", hardware, [each.card for each in cells])
-    cells = _narrow(cells, "--release", release, [each.release for each in cells])
+    cells = _narrow(cells, "--case", case, [str(cell.test.case) for cell in cells])
+    cells = _narrow(cells, "--hardware", hardware, [cell.card for cell in cells])
+    cells = _narrow(cells, "--release", release, [cell.release for cell in cells])
 
     def collect() -> list[coverage.Wanted]:
         if results.exists() and not dry_run:
             add_results(STORE, [results], known)
             write_pages(known)
-        return coverage.empty_cells(cells, (each.record for each in read_store(STORE)))
+        return coverage.empty_cells(cells, (stored.record for stored in read_store(STORE)))
 
     builds, own = by_build(collect()), OwnBuilds(results, max_disk * GIB)
     with stopping_on_signals("Stopped. The same command goes on from here."):
         for spec, hosts in builds.items():
             if dry_run:
                 print(
-                    *(f"{spec} on {host}: {count(len(each), 'test')}" for host, each in hosts.items()),
+                    *(
+                        f"{spec} on {host}: {count(len(own_cells), 'test')}"
+                        for host, own_cells in hosts.items()
+                    ),
                     sep="\n",
                 )
                 continue

@@ -50,26 +50,26 @@ class Measurement(NamedTuple):
 
 
 def measurements(results: Iterable[PooledResult], store: Path) -> Iterator[Measurement]:
-    for each in results:
-        if each.verdict in FAIR:
-            mask = each.sample.masked_by
-            result = f"masked by {mask}" if mask else each.verdict
-            yield Measurement(each.test.name, each.digest, each.hardware, each.build.spec, result)
+    for pooled in results:
+        if pooled.verdict in FAIR:
+            mask = pooled.sample.masked_by
+            result = f"masked by {mask}" if mask else pooled.verdict
+            yield Measurement(pooled.test.name, pooled.digest, pooled.hardware, pooled.build.spec, result)
     for line in read_preflights(store):
         yield Measurement(line["test"], line["digest"], PREFLIGHT, line["build"], line["result"])
 
 
 def of_test(test: CaseTest, measured: list[Measurement]) -> list[Measurement]:
     """An earlier version's result stands only until today's test has run on that build and hardware."""
-    own = [each for each in measured if each.test == test.test]
-    current = {(each.hardware, each.spec) for each in own if each.digest == test.digest}
-    return [each for each in own if each.digest == test.digest or (each.hardware, each.spec) not in current]
+    own = [cell for cell in measured if cell.test == test.test]
+    current = {(cell.hardware, cell.spec) for cell in own if cell.digest == test.digest}
+    return [cell for cell in own if cell.digest == test.digest or (cell.hardware, cell.spec) not in current]
 
 
 def describe(test: CaseTest, measured: list[Measurement]) -> str:
     groups = defaultdict(set)
-    for each in of_test(test, measured):
-        groups[each.hardware, each.result, "" if each.digest == test.digest else EARLIER].add(each.spec)
+    for cell in of_test(test, measured):
+        groups[cell.hardware, cell.result, "" if cell.digest == test.digest else EARLIER].add(cell.spec)
     order = sorted(groups, key=lambda key: (key[0] == PREFLIGHT, key[0], key[1] != "reproduced", key))
     lines = (
         f"{escape(result)} {'in' if where == PREFLIGHT else 'on'} {escape(where)}: "
@@ -88,7 +88,7 @@ def builds(specs: set[str]) -> str:
     named = (
         f"{package} {', '.join(sorted(found, key=_oldest_first))}" for package, found in by_package.items()
     )
-    return escape("; ".join(sorted(each.strip() for each in named)))
+    return escape("; ".join(sorted(release.strip() for release in named)))
 
 
 def _oldest_first(spec: str) -> Version:
@@ -96,7 +96,7 @@ def _oldest_first(spec: str) -> Version:
 
 
 def real_gpus(measured: list[Measurement]) -> list[str]:
-    labels = {each.hardware for each in measured} - {"cpu", PREFLIGHT}
+    labels = {cell.hardware for cell in measured} - {"cpu", PREFLIGHT}
     return sorted(label for label in labels if not is_simulated_label(label))
 
 
@@ -112,7 +112,7 @@ def catalogue_page(known: Catalogue, store: Path) -> str:
 
 def _lines(known: Catalogue, store: Path) -> Iterator[str]:
     stored = read_store(store)
-    records = [each.record for each in stored]
+    records = [entry.record for entry in stored]
     measured, flipped = (
         list(measurements(build_matrix(stored, known).pool.results, store)),
         flips(known, records),
@@ -124,7 +124,7 @@ def _lines(known: Catalogue, store: Path) -> Iterator[str]:
     yield "".join(f"- {line}\n" for line in counts(known, records, read_releases(store)))
     yield "| Case | Affects | Seen to go from `reproduced` to `clean` on |\n|---|---|---|"
     for bug in tests:
-        affects = " or ".join(f"`{each}`" for each in known.bugs[bug].affects) or "unknown"
+        affects = " or ".join(f"`{claim}`" for claim in known.bugs[bug].affects) or "unknown"
         where = sorted(
             label + EARLIER * (not is_current) for label, is_current in flipped.get(bug, {}).items()
         )

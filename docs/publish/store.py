@@ -42,8 +42,8 @@ def read_store(store: Path) -> list[Stored]:
 def add_results(store: Path, folders: Sequence[Path], known: Catalogue) -> int:
     """Returns how many records are new. Only results of the known tests on releases are taken."""
     tests = {test.test: test for test in known.tests}
-    before = {_identity(each.record): each.record for each in read_store(store)}
-    offered = (each for each in read_records(folders, say) if _belongs(each.record, tests))
+    before = {_identity(entry.record): entry.record for entry in read_store(store)}
+    offered = (entry for entry in read_records(folders, say) if _belongs(entry.record, tests))
     every = {_identity(record): record for record in map(_shortened, offered)} | before
     kept = list(_without_needless(every.values()))
     write_store(store, kept)
@@ -75,7 +75,7 @@ def _add_preflights(store: Path, folders: Sequence[Path]) -> None:
     if lines:
         _write_lines(
             store / PREFLIGHT_FILE,
-            (dict(zip(_PREFLIGHT_FIELDS, each, strict=True)) for each in sorted(lines)),
+            (dict(zip(_PREFLIGHT_FIELDS, line, strict=True)) for line in sorted(lines)),
         )
 
 

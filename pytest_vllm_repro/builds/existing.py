@@ -50,7 +50,9 @@ def _describe_build(spec: Spec, python: Path, found: probe.Description) -> Build
             found.write_alias(alias)
         env["PYTHONPATH"] = str(alias)
     packages = {
-        name: each for name, each in found.packages.items() if name != "vllm" or name == build.distribution
+        name: version
+        for name, version in found.packages.items()
+        if name != "vllm" or name == build.distribution
     }
     build_id = digest(found.content, build.commit, packages, found.python)
     return replace(build, id=build_id, packages=packages, env=env)

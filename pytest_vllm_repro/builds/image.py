@@ -75,8 +75,8 @@ def image_build(spec: Spec, progress: Callable[[str], None]) -> Build:
 def _digest(name: str, details: dict[str, Any]) -> str | None:
     """The name under which anyone can pull exactly this image."""
     repository = re.sub(r"(:[\w.-]+)?(@.*)?$", "", name, count=1)
-    digests = [each for each in details.get("RepoDigests") or () if not each.startswith("localhost/")]
-    return next((each for each in digests if each.partition("@")[0].endswith(repository)), None)
+    digests = [pinned for pinned in details.get("RepoDigests") or () if not pinned.startswith("localhost/")]
+    return next((pinned for pinned in digests if pinned.partition("@")[0].endswith(repository)), None)
 
 
 def _created(details: dict[str, Any]) -> str | None:

@@ -263,7 +263,9 @@ def _requirement(text: str) -> Spec:
     if not requirement.specifier and name not in _KNOWN_PACKAGES:
         raise _malformed(text, "it is none of the known forms")
     pins = [
-        each.version for each in requirement.specifier if each.operator == "==" and "*" not in each.version
+        clause.version
+        for clause in requirement.specifier
+        if clause.operator == "==" and "*" not in clause.version
     ]
     version = Version(pins[0]) if pins else None
     return Spec(Kind.PACKAGE, text, str(requirement.specifier), name, extras, version)

@@ -87,7 +87,7 @@ def _modules(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, int]]]:
             inner = text["intermediate_size"]
             widths |= {f"mlp.{name}_proj": (hidden, inner) for name in ("gate", "up")}
             widths["mlp.down_proj"] = (inner, hidden)
-        yield from ((f"{root}.layers.{layer}.{name}", each) for name, each in widths.items())
+        yield from ((f"{root}.layers.{layer}.{name}", width) for name, width in widths.items())
     yield "lm_head", (hidden, text["vocab_size"])
 
 
@@ -98,7 +98,7 @@ def _attention(text: dict[str, Any]) -> dict[str, tuple[int, int]]:
     # Qwen's hybrids project a gate beside each query.
     queries = heads * head * (1 + text.get("attn_output_gate", "linear_num_key_heads" in text))
     widths = {"q": (hidden, queries), "k": cached, "v": cached, "o": (heads * head, hidden)}
-    return {f"self_attn.{name}_proj": each for name, each in widths.items()}
+    return {f"self_attn.{name}_proj": width for name, width in widths.items()}
 
 
 def _linear_attention(text: dict[str, Any]) -> dict[str, tuple[int, int]]:

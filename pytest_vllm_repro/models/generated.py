@@ -178,7 +178,9 @@ class GeneratedModel:
             any_added = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
             spans = re.split(f"({any_added})", pieces)
             pieces = [piece for span in spans for piece in ([span] if span in added else _WORD.findall(span))]
-        if len(pieces) > scripted.MOST_TOKENS or not all(isinstance(each, str) and each for each in pieces):
+        if len(pieces) > scripted.MOST_TOKENS or not all(
+            isinstance(piece, str) and piece for piece in pieces
+        ):
             raise BadInput(
                 f"saying() takes a text, or a list of texts, of at most {scripted.MOST_TOKENS} tokens. "
                 "In a list each item is one token, however long, and none may be empty."

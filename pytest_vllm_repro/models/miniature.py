@@ -112,11 +112,11 @@ def _shrink_attention(text: Config, hidden: str) -> None:
     counts = [name for name in text if name.endswith(("attention_heads", "key_value_heads", *_KV_HEADS))]
     counts = [name for name in {*counts, *_HEADS} if _field(text, (name,))]
     factor = max(
-        each
-        for each in range(1, max(kv_heads // 2, 1) + 1)
-        if all(text[name] % each == 0 for name in counts)
-        and heads // each % math.gcd(heads, _RANKS) == 0
-        and (not hidden_is_heads or (real_hidden - real_hidden // each) % _TILE == 0)
+        fewer
+        for fewer in range(1, max(kv_heads // 2, 1) + 1)
+        if all(text[name] % fewer == 0 for name in counts)
+        and heads // fewer % math.gcd(heads, _RANKS) == 0
+        and (not hidden_is_heads or (real_hidden - real_hidden // fewer) % _TILE == 0)
     )
     text.update({name: text[name] // factor for name in counts})
     # Some families state a head size and ignore it, so the two part only where that saves much.

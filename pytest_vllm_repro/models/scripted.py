@@ -50,7 +50,7 @@ def _places(reply: Sequence[int]) -> dict[int, int]:
 
 def weights(reply: Sequence[int], own: Collection[int], vocab_size: int) -> dict[str, Tensor]:
     places = _places(reply)
-    passed = {token: number for number, token in enumerate((each for each in reply if each in own), 1)}
+    passed = {token: number for number, token in enumerate((said for said in reply if said in own), 1)}
     embedding, head = Tensor(vocab_size, _WIDTH), Tensor(vocab_size, _WIDTH)
     query, key, value, output, nothing = (Tensor(_WIDTH, _WIDTH) for _ in range(5))
     for token in range(vocab_size):
@@ -67,8 +67,8 @@ def weights(reply: Sequence[int], own: Collection[int], vocab_size: int) -> dict
     layer = {
         **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), ones),
         **{
-            f"self_attn.{name}_proj": each
-            for name, each in zip("qkvo", (query, key, value, output), strict=True)
+            f"self_attn.{name}_proj": matrix
+            for name, matrix in zip("qkvo", (query, key, value, output), strict=True)
         },
         **{f"mlp.{name}_proj": nothing for name in ("gate", "up", "down")},
     }

@@ -56,7 +56,9 @@ def _may_rest_on_values(fault: Fault) -> bool:
 
 def _began_in_simulator(fault: Fault) -> bool:
     innermost = fault.cause.frames[-1:] if fault.cause else ()
-    return any("vllm_repro_simulator/" in each.file and each.function not in _HANDS_ON for each in innermost)
+    return any(
+        "vllm_repro_simulator/" in frame.file and frame.function not in _HANDS_ON for frame in innermost
+    )
 
 
 def _is_untraced_stray_access(fault: Fault) -> bool:

@@ -106,7 +106,7 @@ def installed_builds(meter: DiskMeter | None = None) -> list[InstalledBuild]:
         state: State = "installing" if busy else "incomplete"
         if manifest:
             state = "ready" if manifest.imports else "does not import"
-        size, own = meter.size(files[entry]), meter.size(each for each in files[entry] if users[each] == 1)
+        size, own = meter.size(files[entry]), meter.size(inode for inode in files[entry] if users[inode] == 1)
         builds.append(InstalledBuild(entry, manifest, state, busy, last_used(entry), size, own))
     return builds
 

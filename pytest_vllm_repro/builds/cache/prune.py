@@ -26,7 +26,11 @@ def prune(names: Sequence[str], unused_days: float, *, dry_run: bool) -> Pruned:
         named = {build.entry for name in names for build in _named(name, installed)}
         chosen = [build for build in installed if build.entry in named]
     else:
-        chosen = [each for each in installed if each.state != "ready" or _days(each.last_used) >= unused_days]
+        chosen = [
+            cached
+            for cached in installed
+            if cached.state != "ready" or _days(cached.last_used) >= unused_days
+        ]
     if dry_run:
         removed = [build for build in chosen if not build.in_use]
         freed = cache.freed_by({build.entry for build in removed}, meter)
@@ -43,10 +47,10 @@ def prune(names: Sequence[str], unused_days: float, *, dry_run: bool) -> Pruned:
 
 def _named(name: str, installed: Sequence[InstalledBuild]) -> list[InstalledBuild]:
     """By what the list shows, which works even when a wheel's file is gone, or else as a spec."""
-    found = [each for each in installed if name in (each.label, each.manifest and each.manifest.id)]
+    found = [cached for cached in installed if name in (cached.label, cached.manifest and cached.manifest.id)]
     if not found:
         meant = cache.entries_of(parse_spec(name))
-        found = [each for each in installed if each.entry in meant]
+        found = [cached for cached in installed if cached.entry in meant]
     if not found:
         raise BadInput(f"{parse_spec(name).label} is not installed. `vllm-repro builds list` shows what is.")
     return found

@@ -94,7 +94,9 @@ def install_dependencies(
 def _dates_to_try(source: Source) -> Iterator[str | None]:
     yield from source.dates
     # Some mirrors give no upload times, and uv then finds nothing as of any date.
-    if None not in source.dates and not (source.dates and any(each.uploaded for each in list_wheels("ray"))):
+    if None not in source.dates and not (
+        source.dates and any(wheel.uploaded for wheel in list_wheels("ray"))
+    ):
         yield None
 
 
@@ -102,14 +104,16 @@ def _choose_torch(
     requirements: list[Requirement], source: Source, platform: Platform, resolution: Resolution
 ) -> None:
     """Narrows the torch family in `requirements` to builds that can be had and that fit together."""
-    family = [each for each in requirements if each.name in _TORCH_FAMILY]
-    torch = next(filter(None, (_pin(each) for each in family if each.name == "torch")), None)
+    family = [requirement for requirement in requirements if requirement.name in _TORCH_FAMILY]
+    torch = next(
+        filter(None, (_pin(requirement) for requirement in family if requirement.name == "torch")), None
+    )
     if torch is None:
         return
-    for each in family:
-        if each.name == "torchaudio":
+    for requirement in family:
+        if requirement.name == "torchaudio":
             # From 2.11 it no longer pins its torch, yet does not load with an older one.
-            each.specifier &= SpecifierSet(f"<={torch.public}")
+            requirement.specifier &= SpecifierSet(f"<={torch.public}")
     variant = torch.local or source.torch_variant
     pypi_lacks_cuda = platform == "cuda" and is_arm() and torch < _FIRST_ARM_TORCH_WITH_CUDA
     if variant is None and pypi_lacks_cuda:
@@ -118,26 +122,26 @@ def _choose_torch(
         return
     index = f"{os.environ.get(TORCH_SETTING, _TORCH_INDEX).rstrip('/')}/{variant}"
     # Single pages, because as a whole index it would also supply its stale copies of other packages.
-    pages = [f"{index}/{each.name}/" for each in family]
+    pages = [f"{index}/{requirement.name}/" for requirement in family]
     with contextlib.suppress(web.Unreachable):
         resolution.find_links += [page for page in pages if web.fetch(page, TORCH_SETTING, headers_only=True)]
     if resolution.find_links:
-        for each in family:
-            if not _pin(each) and (date := max(filter(None, source.dates), default=None)):
-                each.specifier &= _existing_at(each.name, date)
+        for requirement in family:
+            if not _pin(requirement) and (date := max(filter(None, source.dates), default=None)):
+                requirement.specifier &= _existing_at(requirement.name, date)
         return
     if pypi_lacks_cuda:
         raise Blocked(
             f"On aarch64, PyPI's torch {torch.public} has no CUDA, and PyTorch's {variant} index is "
             f"not available. Check the network, set {TORCH_SETTING} to a mirror, or name vLLM 0.20 or later."
         )
-    for each in family:
-        if pin := _pin(each):
-            each.specifier = SpecifierSet(f"=={pin.public}")
-    for each in requirements:
-        if each.name == "triton":
+    for requirement in family:
+        if pin := _pin(requirement):
+            requirement.specifier = SpecifierSet(f"=={pin.public}")
+    for requirement in requirements:
+        if requirement.name == "triton":
             # PyPI's torch pins a triton of its own, which the variant that vLLM asked for does not.
-            each.specifier = SpecifierSet()
+            requirement.specifier = SpecifierSet()
     resolution.notes.append(
         f"PyTorch's {variant} index was not available, so PyPI's torch {torch.public} "
         f"stands in for {torch.public}+{variant}."
@@ -145,7 +149,7 @@ def _choose_torch(
 
 
 def _pin(requirement: Requirement) -> Version | None:
-    pins = (each.version for each in requirement.specifier if each.operator == "==")
+    pins = (clause.version for clause in requirement.specifier if clause.operator == "==")
     return next((Version(pin) for pin in pins if "*" not in pin), None)
 
 

@@ -31,7 +31,7 @@ _UNTESTED_PYTHON = (
 
 def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[[str], None]) -> Manifest:
     is_cuda = (source.platform or platform_of_package(spec.package, source.version) or "cuda") == "cuda"
-    pythons = sorted(source.pythons, key=lambda each: is_cuda and each != _TESTED)
+    pythons = sorted(source.pythons, key=lambda candidate: is_cuda and candidate != _TESTED)
     python, python_version = venv / "bin" / "python", _make_venv(venv, spec, pythons)
     site = venv / "lib" / f"python{python_version}" / "site-packages"
     # vLLM goes in alone, so that no resolver can swap it, and its pin on torch can be read and adapted.

@@ -77,9 +77,11 @@ def _missing(build: Build, wanted: list[str], doing: str) -> list[str]:
     if not wanted:
         return []
     kept = dict(build.packages)
-    for each in map(Requirement, wanted):
-        name = canonicalize_name(each.name)
-        if name in kept and (each.url or not each.specifier.contains(kept[name], prereleases=True)):
+    for requirement in map(Requirement, wanted):
+        name = canonicalize_name(requirement.name)
+        if name in kept and (
+            requirement.url or not requirement.specifier.contains(kept[name], prereleases=True)
+        ):
             del kept[name]  # the folder comes first on the path, so its copy wins
     # No index has these, or their own requirements are settled already.
     settled = {

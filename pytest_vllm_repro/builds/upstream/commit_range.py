@@ -33,12 +33,12 @@ def _commit_of(spec: Spec) -> Commit:
 
 
 def _place(commit: Commit, line: list[Commit], repository: Repository) -> int:
-    places = {each.hash: place for place, each in enumerate(line)}
+    places = {listed.hash: place for place, listed in enumerate(line)}
     base = run_git(repository.folder, "merge-base", commit.hash, line[-1].hash).stdout.strip()
     if base in places:
         return places[base]
     # It came in through a merge, which is where main first had it.
     later = read_commits(repository.folder, "--ancestry-path", f"{base}..{line[-1].hash}") if base else []
-    if merges := [places[each.hash] for each in later if each.hash in places]:
+    if merges := [places[merge.hash] for merge in later if merge.hash in places]:
         return min(merges)
     raise BadInput(f"{commit.hash[:9]} shares no history with main. Name a commit of main.")

@@ -77,7 +77,7 @@ def commit_source(spec: Spec) -> Source:
         notes.append(f"{spec.label} had uncommitted changes; this is its commit without them.")
     committed = _commit_time(commit)
     dates = tuple(filter(None, (committed, wheel.uploaded)))
-    before = [each for each, at in release_dates(_on_pypi()).items() if dates and at <= dates[0]]
+    before = [release for release, at in release_dates(_on_pypi()).items() if dates and at <= dates[0]]
     return replace(
         _source(wheel, variant),
         dates=dates,

@@ -69,7 +69,7 @@ def package_source(spec: Spec) -> Source:
     matching = matching_wheels(spec, wheels)
     wheel = best_wheel(matching)
     if wheel is None:
-        platforms = ", ".join(sorted({tag.platform for each in matching for tag in each.tags}))
+        platforms = ", ".join(sorted({tag.platform for wheel in matching for tag in wheel.tags}))
         raise Blocked(
             f"{spec.label} has no wheel for this host's architecture and C library, only for {platforms}. "
             "Name another release, or use a host that fits."

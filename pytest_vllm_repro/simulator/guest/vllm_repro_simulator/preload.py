@@ -11,7 +11,7 @@ from triton.runtime.cache import triton_key
 
 def _import_flashinfer() -> None:
     """It asks about the card as it is imported, and torch would initialise CUDA to answer."""
-    card = dict(each.split("=") for each in os.environ["SIMULATED_CARD"].split(";"))
+    card = dict(field.split("=") for field in os.environ["SIMULATED_CARD"].split(";"))
     properties = types.SimpleNamespace(
         major=int(card["major"]), minor=int(card["minor"]), multi_processor_count=int(card["multiprocessors"])
     )
