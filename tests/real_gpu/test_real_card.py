@@ -78,7 +78,7 @@ def test_memory_returns_after_a_kill():
         assert leased.is_unused()
 
 
-@pytest.mark.parametrize("script", ["probes.py", "graph_probes.py"])
+@pytest.mark.parametrize("script", ["probes.py", "graph_probes.py", "launch_probes.py"])
 def test_the_card_and_its_simulation_agree(script, tmp_path):
     with lease() as leased:
         [device] = leased.devices
@@ -103,4 +103,4 @@ def test_the_card_and_its_simulation_agree(script, tmp_path):
     for name, answer in real.items():
         print(f"{name}: {answer} on the {device.name}, {simulated[name]} simulated")
     assert simulated == real
-    assert all(line.startswith("replayed") for line in report), report
+    assert not any(line.startswith("gap") for line in report), report

@@ -28,6 +28,8 @@ __attribute__((constructor)) static void read_card(void) {
 /* CUDA's total leaves out what the driver reserves, and NVML's does not. */
 size_t total_memory(void) { return (size_t)(card.memory_mib - card.reserved_mib) << 20; }
 
+long reserved_shared_memory(void) { return card.shared_memory_per_multiprocessor - card.shared_memory_per_block; }
+
 /* As CUDA does: the variable is read until the first real use, and an invalid entry ends the list. */
 static int visible[MOST_DEVICES], visible_count;
 
@@ -67,7 +69,7 @@ int device_attribute(int attribute, int device, int *value) {
         IS(MAX_SHARED_MEMORY_PER_BLOCK, DEFAULT_SHARED_MEMORY);
         IS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, card.shared_memory_per_block);
         IS(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, card.shared_memory_per_multiprocessor);
-        IS(RESERVED_SHARED_MEMORY_PER_BLOCK, card.shared_memory_per_multiprocessor - card.shared_memory_per_block);
+        IS(RESERVED_SHARED_MEMORY_PER_BLOCK, reserved_shared_memory());
         IS(L2_CACHE_SIZE, card.l2_bytes);
         IS(INTEGRATED, card.unified_memory);
         IS(CLUSTER_LAUNCH, card.major >= 9);

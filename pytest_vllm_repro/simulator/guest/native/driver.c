@@ -57,40 +57,88 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     return 0;
 }
 
-/* Kernels that were compiled at run time. */
-CUresult cuModuleLoad(CUmodule *module, const char *path) { return NEW_HANDLE(module); }
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { return NEW_HANDLE(module); }
+/* Kernels that are loaded at run time. A library is a module here, and its kernels are functions. */
+CUresult cuModuleLoad(CUmodule *module, const char *path) { return load_module_file((Module **)module, path); }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { return load_module((Module **)module, image); }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    return *function = (CUfunction)loaded_kernel(name), 0;
+    return load_kernel((Kernel **)function, (Module *)module, name);
 }
-ANSWERS(cuModuleUnload, 0)
-ANSWERS(cuFuncSetCacheConfig, 0)
-ANSWERS(cuTensorMapEncodeTiled, 0)
-
-CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
-    *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? MOST_THREADS : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 64 : 0;
+CUresult cuModuleGetFunctionCount(unsigned *count, CUmodule module) { return *count = ((Module *)module)->count, 0; }
+CUresult cuModuleEnumerateFunctions(CUfunction *functions, unsigned count, CUmodule module) {
+    for (unsigned place = 0; place < count && place < ((Module *)module)->count; place++)
+        cuModuleGetFunction(functions + place, module, ((Module *)module)->kernels[place].name);
     return 0;
 }
-
-/* No simulated card has oversized shared memory. Triton 3.8 asks for it, and opts in as usual only if refused. */
-enum { SHARED_MEMORY_MODE = 17 };
-
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) { return *function = (CUfunction)kernel, 0; }
+CUresult cuFuncGetName(const char **name, CUfunction function) { return *name = kernel_at(function)->name, 0; }
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    return kernel_attribute(kernel_at(function), attribute, value);
+}
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-    if ((int)attribute == SHARED_MEMORY_MODE) return CUDA_ERROR_INVALID_VALUE;
-    return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? allow_shared_memory(kernel_at(function), value) : 0;
+    return set_kernel_attribute(kernel_at(function), attribute, value);
+}
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
+    return set_kernel_attribute(kernel_at(kernel), attribute, value);
+}
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads, size_t shared_memory) {
+    return *blocks = blocks_per_multiprocessor(kernel_at(function), threads, shared_memory), 0;
+}
+CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUlaunchConfig *launched) {
+    return most_clusters(kernel_at(function), launched, count);
+}
+ALIAS(cuModuleLoad, cuLibraryLoadFromFile)
+ALIAS(cuModuleLoad, cudaLibraryLoadFromFile)
+ALIAS(cuModuleLoadData, cuLibraryLoadData)
+ALIAS(cuModuleLoadData, cudaLibraryLoadData)
+ALIAS(cuModuleLoadData, cuModuleLoadDataEx)
+ALIAS(cuModuleLoadData, cuModuleLoadFatBinary)
+ALIAS(cuModuleGetFunction, cuLibraryGetKernel)
+ALIAS(cuModuleGetFunction, cudaLibraryGetKernel)
+ALIAS(cuModuleGetFunctionCount, cuLibraryGetKernelCount)
+ALIAS(cuModuleGetFunctionCount, cudaLibraryGetKernelCount)
+ALIAS(cuModuleEnumerateFunctions, cuLibraryEnumerateKernels)
+ALIAS(cuModuleEnumerateFunctions, cudaLibraryEnumerateKernels)
+ALIAS(cuFuncGetName, cuKernelGetName)
+ALIAS(cuFuncGetName, cudaFuncGetName)
+ALIAS(cuFuncGetAttribute, cuKernelGetAttribute)
+ALIAS(cuFuncSetAttribute, cudaKernelSetAttributeForDevice)
+ANSWERS(cuModuleUnload, 0)
+ANSWERS(cuLibraryUnload, 0)
+ANSWERS(cudaLibraryUnload, 0)
+ANSWERS(cuFuncSetCacheConfig, 0)
+
+/* The CuTe DSL's own version of this would start the CUDA runtime that it brings. Its errors are TVM's. */
+int cuda_dialect_init_library_once(void **library, int (*load)(void **), int (*prepare)(void **, int),
+                                   void (*raise)(const char *kind, const char *text)) {
+    void *loaded = *library;
+    int error = loaded ? 0 : load(&loaded) ?: prepare ? prepare(&loaded, current_device) : 0;
+    if (error) raise("RuntimeError", cudaGetErrorName(error));
+    else *library = loaded;
+    return error;
+}
+ANSWERS(cuda_dialect_unload_library_once, 0)
+const char *cuda_dialect_get_error_name(int error) { return cudaGetErrorName(error); }
+void CuteDSLRT_TVMFFISetRaisedCudaError(void (*raise)(const char *kind, const char **parts, int count), int error) {
+    raise("RuntimeError", (const char *[]){"CUDA Error: ", cudaGetErrorName(error)}, 2);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *launched, CUfunction function, void **parameters, void **extra) {
+    int error = launch(kernel_at(function), launched, parameters);
+    return error == cudaErrorInvalidConfiguration ? CUDA_ERROR_INVALID_VALUE : error;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_memory, CUstream stream, void **parameters,
                         void **extra) {
-    dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
-    int error = launch(kernel_at(function), grid, block, shared_memory, parameters, stream);
-    return error == cudaErrorInvalidConfiguration ? CUDA_ERROR_INVALID_VALUE : error;
+    CUlaunchConfig launched = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_memory, stream};
+    return cuLaunchKernelEx(&launched, function, parameters, extra);
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *launched, CUfunction function, void **parameters, void **extra) {
-    return cuLaunchKernel(function, launched->gridDimX, launched->gridDimY, launched->gridDimZ, launched->blockDimX,
-                          launched->blockDimY, launched->blockDimZ, launched->sharedMemBytes, launched->hStream, parameters, extra);
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                                   unsigned block_y, unsigned block_z, unsigned shared_memory, CUstream stream, void **parameters) {
+    CUlaunchAttribute together = {CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+    CUlaunchConfig launched = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_memory, stream, &together, 1};
+    return cuLaunchKernelEx(&launched, function, parameters, NULL);
 }
 
 /* A name has several versions. The one that is simulated wins over those that only report a gap. */

@@ -38,5 +38,9 @@ static inline uint32_t encode_f16(float value) { return encode_narrow(value, 5, 
 /* A card's conversions to 8 bits saturate. */
 static inline float decode_f8E4M3FN(uint32_t bits) { return decode_narrow(bits, 4, 3, 0x7e); }
 static inline uint32_t encode_f8E4M3FN(float value) { return encode_narrow(value, 4, 3, 0x7e); }
+static inline float decode_f4E2M1(uint32_t bits) { return decode_narrow(bits, 2, 1, 7); }
+static inline uint32_t encode_f4E2M1(float value) { return encode_narrow(value, 2, 1, 7); }
+/* A block's scale: a power of two. */
+static inline float decode_f8E8M0(uint32_t bits) { return bits == 255 ? NAN : ldexpf(1, (int)bits - 127); }
 static inline float decode_f8E5M2(uint32_t bits) { return decode_narrow(bits, 5, 2, 0x7b); }
 static inline uint32_t encode_f8E5M2(float value) { return encode_narrow(value, 5, 2, 0x7b); }

@@ -1,7 +1,9 @@
 /* Kernels. Every launch is checked as the driver checks it. None runs: the Python side submits its work. */
 #include "simulator.h"
 
-enum { SLOT_BITS = 19, SLOTS = 1 << SLOT_BITS };
+enum { WARP = 32, SLOT_BITS = 19, SLOTS = 1 << SLOT_BITS };
+/* No simulated card has oversized shared memory. Triton 3.8 asks for it, and opts in as usual only if refused. */
+enum { SHARED_MEMORY_MODE = 17 };
 static Kernel *registered[SLOTS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -14,22 +16,28 @@ static Kernel **slot_of(const void *entry) {
 /* `entry` is a kernel's host stub, or a handle that the driver gave out. */
 Kernel *kernel_at(const void *entry) { return *slot_of(entry); }
 
-static Kernel *add_kernel(const void *entry, const char *name, const char *fat_binary) {
+static Kernel *add_kernel(const void *entry, const char *name, Module *module) {
     Kernel *kernel = malloc(sizeof *kernel);
-    *kernel = (Kernel){entry ? entry : kernel, name, fat_binary, DEFAULT_SHARED_MEMORY};
+    *kernel = (Kernel){entry ? entry : kernel, name, module, .dynamic_shared_memory = -1};
     pthread_mutex_lock(&lock);
     *slot_of(kernel->entry) = kernel;
     pthread_mutex_unlock(&lock);
     return kernel;
 }
 
-Kernel *loaded_kernel(const char *name) { return add_kernel(NULL, strdup(name), NULL); }
+int load_kernel(Kernel **kernel, Module *module, const char *name) {
+    const Limits *limits = limits_in(module, name);
+    if (!limits) return CUDA_ERROR_NOT_FOUND;
+    return *kernel = add_kernel(NULL, limits->name, module), 0;
+}
 
 /* What nvcc's generated code calls when a library is loaded. */
-typedef struct { int magic, version; const char *fat_binary; } FatBinaryWrapper;
-void **__cudaRegisterFatBinary(FatBinaryWrapper *wrapper) { return (void **)&wrapper->fat_binary; }
-void __cudaRegisterFunction(void **fat_binary, const void *entry, char *device_name, const char *name) {
-    add_kernel(entry, name, *fat_binary);
+Module *__cudaRegisterFatBinary(FatBinaryWrapper *wrapper) {
+    Module *module = calloc(1, sizeof *module);
+    return module->fat_binary = wrapper->fat_binary, module;
+}
+void __cudaRegisterFunction(Module *module, const void *entry, char *device_name, const char *name) {
+    add_kernel(entry, name, module);
 }
 ANSWERS(__cudaRegisterFatBinaryEnd, 0)
 ANSWERS(__cudaUnregisterFatBinary, 0)
@@ -38,47 +46,93 @@ ANSWERS(__cudaRegisterManagedVar, 0)
 ANSWERS(__cudaRegisterHostVar, 0)
 ANSWERS(__cudaInitModule, 1)
 
-/* A fat binary is a header, then one image for each architecture that it was built for. */
-typedef struct { uint32_t magic; uint16_t version, header_size; uint64_t size; } FatBinary;
-typedef struct {
-    uint16_t kind, version;
-    uint32_t header_size;
-    uint64_t size;
-    uint32_t before_architecture[3], architecture, before_flags[2];
-    uint64_t flags;
-} Image;
-enum { PTX = 1, ARCHITECTURE_SPECIFIC = 1 << 20, FAMILY_SPECIFIC = 1 << 21 };
-
-static int runs_on_card(const Image *image) {
-    long architecture = card.major * 10 + card.minor;
-    if (image->flags & ARCHITECTURE_SPECIFIC) return image->architecture == architecture;
-    int crosses_majors = image->kind == PTX && !(image->flags & FAMILY_SPECIFIC);
-    return image->architecture <= architecture && (crosses_majors || image->architecture / 10 == card.major);
+static const Limits *limits_of(Kernel *kernel) {
+    static const Limits unstated = {.threads = MOST_THREADS};
+    return kernel->limits ?: (kernel->limits = limits_in(kernel->module, kernel->name) ?: &unstated);
 }
 
-/* Returns the newest architecture of the kernel's that the card can run, or 0. */
-int code_for_card(const Kernel *kernel) {
-    const FatBinary *header = (const FatBinary *)kernel->fat_binary;
-    if (!header) return card.major * 10 + card.minor; /* It was compiled for this card a moment ago. */
-    const char *at = kernel->fat_binary + header->header_size, *end = at + header->size;
-    uint32_t newest = 0;
-    for (const Image *image; image = (const Image *)at, at < end; at += image->header_size + image->size)
-        if (runs_on_card(image) && image->architecture > newest) newest = image->architecture;
-    return newest;
+/* Each quarter of a multiprocessor has 16,384 registers, and a warp takes them in units of 256. */
+static int warps_by_registers(Kernel *kernel) { return 16384 / (((limits_of(kernel)->registers ?: 1) + 7) / 8 * 256) * 4; }
+
+static int dynamic_shared_memory(Kernel *kernel) {
+    int by_default = DEFAULT_SHARED_MEMORY - limits_of(kernel)->shared_memory;
+    return kernel->dynamic_shared_memory < 0 ? by_default : kernel->dynamic_shared_memory;
 }
 
-int allow_shared_memory(Kernel *kernel, int bytes) {
-    if (bytes > card.shared_memory_per_block) return cudaErrorInvalidValue;
-    kernel->shared_memory_limit = bytes;
-    return 0;
+int kernel_attribute(Kernel *kernel, int attribute, int *value) {
+    const Limits *limits = limits_of(kernel);
+    int by_registers = warps_by_registers(kernel) * WARP;
+#define IS(name, answer) case CU_FUNC_ATTRIBUTE_##name: return *value = answer, 0
+    switch (attribute) {
+        IS(MAX_THREADS_PER_BLOCK, by_registers < limits->threads ? by_registers : limits->threads);
+        IS(SHARED_SIZE_BYTES, limits->shared_memory);
+        IS(MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_shared_memory(kernel));
+        IS(NUM_REGS, limits->registers ?: 64);
+        IS(PTX_VERSION, code_for_card(kernel->module));
+        IS(BINARY_VERSION, code_for_card(kernel->module));
+    }
+    return *value = 0, 0;
 }
 
-/* Registers are left out: only the machine code knows how many a kernel takes. */
-int blocks_per_multiprocessor(int threads, size_t shared_memory) {
-    long blocks = card.blocks_per_multiprocessor, by_threads = card.threads_per_multiprocessor / (threads > 0 ? threads : 1);
-    long by_memory = shared_memory ? card.shared_memory_per_block / shared_memory : blocks;
-    if (by_threads < blocks) blocks = by_threads;
-    return by_memory < blocks ? by_memory : blocks;
+int set_kernel_attribute(Kernel *kernel, int attribute, int value) {
+    if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
+        if (value < 0 || value > card.shared_memory_per_block - limits_of(kernel)->shared_memory) return cudaErrorInvalidValue;
+        kernel->dynamic_shared_memory = value;
+    }
+    if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) kernel->allows_large_clusters = value;
+    return attribute == SHARED_MEMORY_MODE ? cudaErrorInvalidValue : 0;
+}
+
+static long least(long a, long b) { return a < b ? a : b; }
+
+int blocks_per_multiprocessor(Kernel *kernel, int threads, size_t shared_memory) {
+    long warps = least(card.threads_per_multiprocessor / WARP, warps_by_registers(kernel));
+    long bytes = shared_memory + limits_of(kernel)->shared_memory + reserved_shared_memory();
+    long blocks = least(card.blocks_per_multiprocessor, warps / (((threads > 0 ? threads : 1) + WARP - 1) / WARP));
+    return bytes ? least(blocks, card.shared_memory_per_multiprocessor / bytes) : blocks;
+}
+
+static const CUlaunchAttributeValue *option(const CUlaunchConfig *launched, CUlaunchAttributeID id) {
+    for (unsigned place = 0; place < launched->numAttrs; place++)
+        if (launched->attrs[place].id == id) return &launched->attrs[place].value;
+    return NULL;
+}
+
+static dim3 cluster_of(Kernel *kernel, const CUlaunchConfig *launched) {
+    const CUlaunchAttributeValue *given = option(launched, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+    dim3 shape = given ? (dim3){given->clusterDim.x, given->clusterDim.y, given->clusterDim.z} : limits_of(kernel)->cluster;
+    return (dim3){shape.x ?: 1, shape.y ?: 1, shape.z ?: 1};
+}
+
+static uint64_t threads_of(const CUlaunchConfig *launched) {
+    return (uint64_t)launched->blockDimX * launched->blockDimY * launched->blockDimZ;
+}
+
+static uint64_t resident_blocks(Kernel *kernel, const CUlaunchConfig *launched) {
+    return card.multiprocessors * blocks_per_multiprocessor(kernel, threads_of(launched), launched->sharedMemBytes);
+}
+
+/* A real card may hold a few fewer, since a cluster stays within one group of multiprocessors. */
+int most_clusters(Kernel *kernel, const CUlaunchConfig *launched, int *count) {
+    dim3 cluster = cluster_of(kernel, launched);
+    return *count = resident_blocks(kernel, launched) / (cluster.x * cluster.y * cluster.z), 0;
+}
+
+static int refusal(Kernel *kernel, const CUlaunchConfig *launched) {
+    if (!code_for_card(kernel->module)) return cudaErrorNoKernelImageForDevice;
+    dim3 grid = {launched->gridDimX, launched->gridDimY, launched->gridDimZ}, cluster = cluster_of(kernel, launched);
+    uint64_t threads = threads_of(launched), blocks = (uint64_t)grid.x * grid.y * grid.z;
+    if (!blocks || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 || !threads || threads > MOST_THREADS ||
+        launched->blockDimZ > 64)
+        return cudaErrorInvalidConfiguration;
+    if (threads > (uint64_t)limits_of(kernel)->threads || launched->sharedMemBytes > (unsigned)dynamic_shared_memory(kernel))
+        return cudaErrorInvalidValue;
+    if (threads > (uint64_t)warps_by_registers(kernel) * WARP) return cudaErrorLaunchOutOfResources;
+    uint64_t largest_cluster = card.major < 9 ? 1 : kernel->allows_large_clusters ? 16 : 8;
+    if ((uint64_t)cluster.x * cluster.y * cluster.z > largest_cluster || grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z)
+        return cudaErrorInvalidClusterSize;
+    const CUlaunchAttributeValue *together = option(launched, CU_LAUNCH_ATTRIBUTE_COOPERATIVE);
+    return together && together->cooperative && blocks > resident_blocks(kernel, launched) ? cudaErrorCooperativeLaunchTooLarge : 0;
 }
 
 /* Between these two calls the Python side answers for the values, and wants to know if anything was launched. */
@@ -107,17 +161,13 @@ static int report_unrun(Kernel *kernel) {
     return simulator_refuses_unrun(kernel->name);
 }
 
-int launch(Kernel *kernel, dim3 grid, dim3 block, size_t shared_memory, void **parameters, void *stream) {
+int launch(Kernel *kernel, const CUlaunchConfig *launched, void **parameters) {
     if (context_error) return context_error;
     if (!kernel) return unsimulated_call("that launches a kernel of unknown origin");
-    if (!code_for_card(kernel)) return cudaErrorNoKernelImageForDevice;
-    uint64_t threads = (uint64_t)block.x * block.y * block.z;
-    if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 || !threads ||
-        threads > MOST_THREADS || block.z > 64)
-        return cudaErrorInvalidConfiguration;
-    if (shared_memory > (size_t)kernel->shared_memory_limit) return cudaErrorInvalidValue;
+    int error = refusal(kernel, launched);
+    if (error) return error;
     for (int place = 0; kernel->parameter_sizes && kernel->parameter_sizes[place]; place++)
         memcpy(&latest_parameters[place], parameters[place], kernel->parameter_sizes[place]);
     launches++;
-    return simulator_count_kernel(stream) ?: supervised ? 0 : report_unrun(kernel);
+    return simulator_count_kernel(launched->hStream) ?: supervised ? 0 : report_unrun(kernel);
 }

@@ -57,6 +57,7 @@ int simulator_fault(int code, const char *where) {
                  source_of_untrue_indices, where);
         simulator_report("gap", text);
     }
+    if (code == cudaErrorIllegalAddress) simulator_report("stray", where);
     fprintf(stderr, "vllm-repro: simulated device fault in %s\n", where);
     return context_error = code;
 }

@@ -125,44 +125,60 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_m
 }
 cudaError_t __cudaGetKernel(const void **kernel, const void *entry) { return *kernel = entry, 0; }
 
-cudaError_t cudaLaunchKernel(const void *entry, dim3 grid, dim3 block, void **parameters, size_t shared_memory,
-                             cudaStream_t stream) {
-    int error = launch(kernel_at(entry), grid, block, shared_memory, parameters, stream);
+/* The runtime's attributes have the layout and the numbers of the driver's. */
+static CUlaunchConfig for_driver(const cudaLaunchConfig_t *launched) {
+    dim3 grid = launched->gridDim, block = launched->blockDim;
+    unsigned shared_memory = launched->dynamicSmemBytes < UINT32_MAX ? launched->dynamicSmemBytes : UINT32_MAX;
+    return (CUlaunchConfig){grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_memory, launched->stream,
+                            (CUlaunchAttribute *)launched->attrs, launched->numAttrs};
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launched, const void *entry, void **parameters) {
+    CUlaunchConfig converted = for_driver(launched);
+    int error = launch(kernel_at(entry), &converted, parameters);
     /* CUDA 13 hands the launch to the driver, which has no word for a bad configuration. */
     return checked(CUDART_VERSION >= 13000 && error == cudaErrorInvalidConfiguration ? cudaErrorInvalidValue : error);
 }
-__typeof__(cudaLaunchKernel) __cudaLaunchKernel __attribute__((alias("cudaLaunchKernel")));
-__typeof__(cudaLaunchKernel) cudaLaunchCooperativeKernel __attribute__((alias("cudaLaunchKernel")));
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launched, const void *entry, void **parameters) {
-    return cudaLaunchKernel(entry, launched->gridDim, launched->blockDim, parameters, launched->dynamicSmemBytes, launched->stream);
+cudaError_t cudaLaunchKernel(const void *entry, dim3 grid, dim3 block, void **parameters, size_t shared_memory,
+                             cudaStream_t stream) {
+    return cudaLaunchKernelExC(&(cudaLaunchConfig_t){grid, block, shared_memory, stream}, entry, parameters);
+}
+ALIAS(cudaLaunchKernel, __cudaLaunchKernel)
+
+cudaError_t cudaLaunchCooperativeKernel(const void *entry, dim3 grid, dim3 block, void **parameters, size_t shared_memory,
+                                        cudaStream_t stream) {
+    cudaLaunchAttribute together = {cudaLaunchAttributeCooperative, .val.cooperative = 1};
+    return cudaLaunchKernelExC(&(cudaLaunchConfig_t){grid, block, shared_memory, stream, &together, 1}, entry, parameters);
 }
 
 static int usable(const void *entry) {
     if (!kernel_at(entry)) return cudaErrorInvalidDeviceFunction;
-    return code_for_card(kernel_at(entry)) ? 0 : cudaErrorNoKernelImageForDevice;
+    return code_for_card(kernel_at(entry)->module) ? 0 : cudaErrorNoKernelImageForDevice;
 }
 
 cudaError_t cudaFuncSetAttribute(const void *entry, enum cudaFuncAttribute attribute, int value) {
-    if (usable(entry) || attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return checked(usable(entry));
-    return checked(allow_shared_memory(kernel_at(entry), value));
+    return checked(usable(entry) ?: set_kernel_attribute(kernel_at(entry), attribute, value));
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *entry) {
     if (usable(entry)) return checked(usable(entry));
-    int architecture = code_for_card(kernel_at(entry));
-    *attributes = (struct cudaFuncAttributes){
-        .maxThreadsPerBlock = MOST_THREADS, .numRegs = 64, .ptxVersion = architecture, .binaryVersion = architecture,
-        .maxDynamicSharedSizeBytes = kernel_at(entry)->shared_memory_limit};
+    *attributes = (struct cudaFuncAttributes){0};
+    int value;
+#define ASK(field, attribute) kernel_attribute(kernel_at(entry), CU_FUNC_ATTRIBUTE_##attribute, &value), attributes->field = value
+    ASK(maxThreadsPerBlock, MAX_THREADS_PER_BLOCK), ASK(numRegs, NUM_REGS), ASK(sharedSizeBytes, SHARED_SIZE_BYTES);
+    ASK(ptxVersion, PTX_VERSION), ASK(binaryVersion, BINARY_VERSION), ASK(maxDynamicSharedSizeBytes, MAX_DYNAMIC_SHARED_SIZE_BYTES);
     return 0;
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *entry, int threads,
-                                                                   size_t shared_memory, unsigned flags) {
-    return *blocks = blocks_per_multiprocessor(threads, shared_memory), checked(usable(entry));
-}
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *entry, int threads, size_t shared_memory) {
-    return cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, entry, threads, shared_memory, 0);
+    return checked(usable(entry) ?: cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, (CUfunction)entry, threads, shared_memory));
+}
+ALIAS(cudaOccupancyMaxActiveBlocksPerMultiprocessor, cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags)
+
+cudaError_t cudaOccupancyMaxActiveClusters(int *count, const void *entry, const cudaLaunchConfig_t *launched) {
+    CUlaunchConfig converted = for_driver(launched);
+    return checked(usable(entry) ?: most_clusters(kernel_at(entry), &converted, count));
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned long long flags,

@@ -30,6 +30,7 @@ int physical_device(int visible);
 int device_attribute(int attribute, int device, int *value);
 int driver_ready(void);
 size_t total_memory(void);
+long reserved_shared_memory(void);
 
 /* report.c */
 const char *state_file(char path[4096], const char *name);
@@ -76,22 +77,37 @@ extern __thread int only_shapes;
 /* runtime.c */
 cudaError_t checked(int error);
 
+/* modules.c */
+typedef struct { int magic, version; const void *fat_binary; } FatBinaryWrapper;
+/* What the compiler fixed for a kernel. A figure that PTX does not state is 0. */
+typedef struct { const char *name; int threads, registers, shared_memory; dim3 cluster; } Limits;
+typedef struct { const void *fat_binary; Limits *kernels; size_t count; } Module;
+int load_module(Module **module, const void *code);
+int load_module_file(Module **module, const char *path);
+const Limits *limits_in(Module *module, const char *name);
+int code_for_card(const Module *module);
+
 /* launch.c */
 typedef struct {
     const void *entry;
-    const char *name, *fat_binary;
-    int shared_memory_limit, reported;
+    const char *name;
+    Module *module;
+    const Limits *limits;
+    int dynamic_shared_memory, allows_large_clusters, reported;
     char *parameter_sizes; /* of a kernel that Python runs; a zero ends them */
 } Kernel;
 Kernel *kernel_at(const void *entry);
-Kernel *loaded_kernel(const char *name);
-int launch(Kernel *kernel, dim3 grid, dim3 block, size_t shared_memory, void **parameters, void *stream);
-int allow_shared_memory(Kernel *kernel, int bytes);
-int blocks_per_multiprocessor(int threads, size_t shared_memory);
-int code_for_card(const Kernel *kernel);
+int load_kernel(Kernel **kernel, Module *module, const char *name);
+int launch(Kernel *kernel, const CUlaunchConfig *launched, void **parameters);
+int kernel_attribute(Kernel *kernel, int attribute, int *value);
+int set_kernel_attribute(Kernel *kernel, int attribute, int value);
+int blocks_per_multiprocessor(Kernel *kernel, int threads, size_t shared_memory);
+int most_clusters(Kernel *kernel, const CUlaunchConfig *launched, int *count);
 
 /* Defines a call that has nothing to do here, whatever its header says it takes. */
 #define ANSWERS(name, code) \
     int answer_##name(void) __asm__(#name); \
     int answer_##name(void) { return code; }
+/* Gives a call a second name, whose further arguments it can do without. */
+#define ALIAS(call, name) extern __typeof__(call) alias_##name __asm__(#name) __attribute__((alias(#call)));
 #define NEW_HANDLE(handle) (*(void **)(handle) = calloc(1, 16), 0)
