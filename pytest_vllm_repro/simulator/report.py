@@ -19,6 +19,7 @@ class SimulatorReport:
     sampled_addresses: bool = False
     replayed_graphs: bool = False
     unfused_all_reduce: bool = False
+    stray_accesses: tuple[str, ...] = ()  # the kernels that made them
 
     @property
     def why_values_are_untrue(self) -> str | None:
@@ -39,6 +40,8 @@ class SimulatorReport:
             "the weights had no values, so all tokens and experts were equally likely": self.without_values,
             "large Triton launches had only a sample of their addresses checked": self.sampled_addresses,
             "NCCL took the place of FlashInfer's fused all-reduce": self.unfused_all_reduce,
+            f"an illegal access in {'; '.join(self.stray_accesses)}. Where it stays inside torch's pool, "
+            "a real card may corrupt or read other data in silence": self.stray_accesses,
             "CUDA graphs were captured and replayed": self.replayed_graphs,
         }
         return [note for note, holds in said.items() if holds]
@@ -64,6 +67,7 @@ class ReportReader:
                 guesses=self._texts("guess"),
                 sampled_addresses=bool(self._texts("sampled")),
                 replayed_graphs=bool(self._texts("replayed")),
+                stray_accesses=self._texts("stray"),
                 unfused_all_reduce=bool(self._texts("unfused")),
             )
 

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 ERRORS = re.compile(
     "illegal memory access|assert triggered|out of memory|invalid argument|no kernel image|shared memory"
@@ -252,6 +253,54 @@ def probe_tensor_descriptors():
     x, out = random(20, 16), torch.ones(16, 16, device="cuda")
     transpose_corner[(1,)](x.cuda(), out)
     return close(out, torch.cat([x[16:], torch.zeros(12, 16)]).T)
+
+
+@triton.jit
+def copy_corner(source, out):
+    out.store([0, 0], source.load([16, 0]) + 1)
+
+
+def probe_tensor_descriptors_as_arguments():
+    x, out = random(20, 16), torch.zeros(16, 16, device="cuda")
+    copy_corner[(1,)](*(TensorDescriptor.from_tensor(tensor, [16, 16]) for tensor in (x.cuda(), out)))
+    return close(out, torch.cat([x[16:], torch.zeros(12, 16)]) + 1)
+
+
+@triton.jit
+def in_assembly(source, halves, words):
+    places = tl.arange(0, 256)
+    text: tl.constexpr = "{ .reg .f32 t; ex2.approx.f32 t, $1; fma.rn.f32 $0, t, 0f40000000, $1; }"
+    values = tl.inline_asm_elementwise(text, "=f,f", [tl.load(source + places)], tl.float32, True, 1)
+    pairs: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
+    tl.store(halves + places, tl.inline_asm_elementwise(pairs, "=r,r,r", [values], tl.float16, True, 2))
+    swap: tl.constexpr = "prmt.b32 $0, $1, 0x7f, 0x4301; // Bytes 1, 0 and 3, then the constant."
+    tl.store(
+        words + places, tl.inline_asm_elementwise(swap, "=r,r", [places + 0x11223300], tl.int32, True, 1)
+    )
+
+
+def probe_inline_assembly():
+    x, halves, words = random(256), torch.empty(256).half().cuda(), torch.empty(256).int().cuda()
+    in_assembly[(1,)](x.cuda(), halves, words)
+    return [close(halves, x.exp2() * 2 + x, 2e-3), f"{words[5].item():08x}"]
+
+
+@triton.jit
+def multiply_by_fp4(left, packed, scales, out):
+    rows, depth, pairs = tl.arange(0, 128), tl.arange(0, 64), tl.arange(0, 32)
+    a = tl.load(left + rows[:, None] * 64 + depth[None, :])
+    b = tl.load(packed + rows[None, :] * 32 + pairs[:, None])
+    b_scales = tl.load(scales + rows[:, None] * 2 + tl.arange(0, 2)[None, :])
+    tl.store(out + rows[:, None] * 128 + rows[None, :], tl.dot_scaled(a, None, "bf16", b, b_scales, "e2m1"))
+
+
+def probe_block_scaled_product():
+    left, out = random(128, 64, dtype=torch.bfloat16), torch.empty(128, 128, device="cuda")
+    codes, exponents = (random(128, 64) * 99).long() % 16, random(128, 2).round()
+    packed, scales = (codes[:, ::2] | codes[:, 1::2] << 4).byte(), (exponents + 127).byte()
+    multiply_by_fp4[(1,)](left.cuda(), packed.cuda(), scales.cuda(), out)
+    right = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+    return close(out, left.float() @ (right * exponents.exp2().repeat_interleave(32, 1)).T, 1e-3)
 
 
 @triton.jit

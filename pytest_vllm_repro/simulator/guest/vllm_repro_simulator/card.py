@@ -76,6 +76,12 @@ def errors_are_gaps(what: str) -> Iterator[None]:
         raise NotSimulated(f"{what} ({type(error).__name__}: {str(error)[:300]})") from error
 
 
+def replace(owner: Any, name: str, replacement: Any) -> None:
+    """Patch an attribute. One that is gone raises, since a plain assignment would be passed over."""
+    getattr(owner, name)
+    setattr(owner, name, replacement)
+
+
 def share_memory_with_host(module: Any) -> None:
     """On a card with unified memory, such as a GB10, vLLM takes the host's free memory for the card's."""
     if "unified_memory=1" not in os.environ["SIMULATED_CARD"]:

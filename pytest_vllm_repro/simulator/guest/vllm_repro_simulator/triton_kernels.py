@@ -14,12 +14,13 @@ import os
 import subprocess
 import tempfile
 import threading
+from array import array
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .card import DeviceFault, NotSimulated, errors_are_gaps, native, report, report_unrun
+from .card import DeviceFault, IllegalAccess, errors_are_gaps, native, replace, report, report_unrun
 from .stream import Mode, Work, launch_only, submit
 from .tensors import Operand, hide_from_dynamo
 from .triton_to_c import elements
@@ -32,7 +33,8 @@ _INCLUDED = ("host_kernel.h", "floats.h", "kernel_abi.h")
 _FLAGS = ("-O1", "-ftree-vectorize", "-fno-math-errno", "-fno-strict-aliasing", "-w", "-shared", "-fPIC")
 _DESCRIPTOR = "!tt.tensordesc"
 _SLOT = ctypes.sizeof(ctypes.c_uint64)
-_STOPPED_EARLY = -2
+_STOPPED_EARLY, _OVERRUN = -2, 1
+_ANYWHERE = (0, 2**64 - 1)
 _kernels: dict[int, _Kernel] = {}
 _one_at_a_time = threading.Lock()  # A host kernel's tiles are static.
 
@@ -66,48 +68,56 @@ def _follow_launches(launcher_class: Any) -> None:
 class _Kernel:
     def __init__(self, compiled: Any) -> None:
         self._name: str = compiled.name
-        self._ir: str = compiled.asm["ttir"]
-        self._ir_file: str = next(path for path in compiled.metadata_group.values() if path.endswith(".ttir"))
-        found = functions(self._ir)
-        flow, self._types = Flow(found), found[0].parameter_types
+        self._functions = functions(compiled.asm["ttir"])
+        self._types = self._functions[0].parameter_types
+        if _DESCRIPTOR in compiled.asm["ttir"]:
+            self._functions = _without_descriptors(compiled)
+        flow = Flow(self._functions)
         self._read, self._written = flow.read, flow.written
-        self._descriptors = [place for place, kind in enumerate(self._types) if kind.startswith(_DESCRIPTOR)]
         self._checkers: dict[frozenset[int], Any] = {}
         sizes = [_SLOT if kind.startswith("!") else max(elements.bits(kind) // 8, 1) for kind in self._types]
         native.simulator_keep_parameters(compiled.function, bytes(sizes))
 
     def submit(self, grid: tuple[int, int, int], stream: int, args: tuple[Any, ...]) -> None:
-        parameters = ctypes.string_at(native.simulator_latest_parameters(), _SLOT * len(self._types))
-        tensors = self._tensors(memoryview(parameters).cast("Q"), args)
+        given, descriptors = _tensors_and_descriptors(args)
+        parameters = array(
+            "Q", ctypes.string_at(native.simulator_latest_parameters(), _SLOT * len(self._types))
+        )
+        if _DESCRIPTOR in self._types:
+            parameters = self._spelt_out(parameters, descriptors)
+        # Where two begin at one address, the larger one covers both.
+        by_address = {
+            tensor.data_ptr(): tensor for tensor in sorted(given, key=torch.numel) if tensor.is_cuda
+        }
+        tensors = {place: by_address[at] for place, at in enumerate(parameters) if at in by_address}
+        storages = array("Q", _ANYWHERE * len(parameters))
+        for place, tensor in tensors.items():
+            storages[2 * place], storages[2 * place + 1] = _own_bytes(tensor)
         reads = {place: Operand.of(tensors[place]) for place in self._read if place in tensors}
         written = [tensors[place] for place in self._written if place in tensors]
-        compute = functools.partial(self._compute, grid, parameters, reads)
+        compute = functools.partial(self._compute, grid, parameters.tobytes(), storages.tobytes(), reads)
         submit(
             Work(self._name, list(reads.values()), list(map(Operand.of, written)), compute), written, stream
         )
 
-    def _tensors(self, parameters: memoryview, args: tuple[Any, ...]) -> dict[int, torch.Tensor]:
-        """Map the place of each pointer among the parameters to the tensor that it came from."""
-        tensors: list[torch.Tensor] = []
-        described: list[torch.Tensor] = []
-        waiting = list(reversed(args))
-        while waiting:
-            arg = waiting.pop()
-            if isinstance(arg, tuple):
-                waiting += reversed(arg)
-            elif isinstance(arg, torch.Tensor):
-                tensors.append(arg)
-            elif isinstance(getattr(arg, "base", None), torch.Tensor):
-                (described if hasattr(arg, "block_shape") else tensors).append(arg.base)
-        # Where two begin at one address, the larger one covers both.
-        by_address = {
-            tensor.data_ptr(): tensor for tensor in sorted(tensors, key=torch.numel) if tensor.is_cuda
-        }
-        pointed = {place: by_address[at] for place, at in enumerate(parameters) if at in by_address}
-        return {**pointed, **dict(zip(self._descriptors, described))}
+    def _spelt_out(self, parameters: array[int], descriptors: list[Any]) -> array[int]:
+        """Return the parameters with each tensor map replaced by its address, shape, strides and switches."""
+        places = [place for place, kind in enumerate(self._types) if kind == _DESCRIPTOR]
+        added = len(self._functions[0].parameter_types) - len(self._types)
+        for place, described in reversed(list(zip(places, descriptors))):
+            switches = (added - sum(2 * len(other.shape) for other in descriptors)) // len(descriptors)
+            values = [described.base.data_ptr(), *described.shape, *described.strides]
+            values += [getattr(described, "padding", "") == "nan", 0][:switches]
+            parameters[place : place + 1] = array("Q", values)
+        return parameters
 
     def _compute(
-        self, grid: tuple[int, int, int], parameters: bytes, reads: dict[int, Operand], mode: Mode
+        self,
+        grid: tuple[int, int, int],
+        parameters: bytes,
+        storages: bytes,
+        reads: dict[int, Operand],
+        mode: Mode,
     ) -> None:
         if mode is Mode.CHECKS:
             run = self._checker(frozenset(place for place, operand in reads.items() if operand.lacks_values))
@@ -117,46 +127,62 @@ class _Kernel:
             report_unrun(self._name, loses_values=False)
             return
         with _one_at_a_time:
-            error = run(parameters, (ctypes.c_uint32 * 3)(*grid), native.simulator_reachable)
+            error = run(parameters, storages, (ctypes.c_uint32 * 3)(*grid), native.simulator_reachable)
         if error == _STOPPED_EARLY:
             report("sampled", "addresses")
+        elif error == _OVERRUN:
+            raise IllegalAccess("it went outside the storage of one of its tensors")
         elif error:
             raise DeviceFault.with_code(error)
 
     @functools.cached_property
     def _whole(self) -> Any:
-        if self._descriptors:
-            raise NotSimulated(
-                f"the Triton kernel {self._name}, which takes a tensor descriptor as an argument"
-            )
         with errors_are_gaps(f"the Triton kernel {self._name}"):
-            return _compiled(translate(self._plain_functions())).run_grid
+            return _compiled(translate(self._functions)).run_grid
 
     def _checker(self, without_values: frozenset[int]) -> Any:
         if without_values not in self._checkers:
             try:
-                source = (
-                    None if self._descriptors else translate_checks(self._plain_functions(), without_values)
-                )
+                source = translate_checks(self._functions, without_values)
             except NotImplementedError:
                 source = None  # Its values are missing anyway, so it only counts as not run.
             self._checkers[without_values] = source and _compiled(source).run_grid
         return self._checkers[without_values]
 
-    def _plain_functions(self) -> list[Operation]:
-        """Return the IR with tensor descriptors turned into pointers, as Triton does before Hopper."""
-        if _DESCRIPTOR not in self._ir:
-            return functions(self._ir)
-        from triton._C.libtriton import ir, passes
 
-        context = ir.context()
-        ir.load_dialects(context)
-        module = ir.parse_mlir_module(self._ir_file, context)
-        manager = ir.pass_manager(context)
-        passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
-        passes.common.add_canonicalizer(manager)
-        manager.run(module, "for_host")
-        return functions(str(module))
+def _tensors_and_descriptors(args: tuple[Any, ...]) -> tuple[list[torch.Tensor], list[Any]]:
+    tensors, descriptors, waiting = [], [], list(reversed(args))
+    while waiting:
+        arg = waiting.pop()
+        if isinstance(arg, tuple):
+            waiting += reversed(arg)
+        elif isinstance(arg, torch.Tensor):
+            tensors.append(arg)
+        elif isinstance(getattr(arg, "base", None), torch.Tensor):
+            tensors.append(arg.base)
+            descriptors += [arg] * hasattr(arg, "block_shape")
+    return tensors, descriptors
+
+
+def _own_bytes(tensor: torch.Tensor) -> tuple[int, int]:
+    """A storage that cannot be resized only borrows its bytes, and their owner may have more."""
+    storage = tensor.untyped_storage()
+    return (storage.data_ptr(), storage.data_ptr() + storage.nbytes()) if storage.resizable() else _ANYWHERE
+
+
+def _without_descriptors(compiled: Any) -> list[Operation]:
+    """Return the IR with tensor descriptors turned into pointers, as Triton does before Hopper."""
+    from triton._C.libtriton import ir, passes
+
+    context = ir.context()
+    ir.load_dialects(context)
+    path = next(path for path in compiled.metadata_group.values() if path.endswith(".ttir"))
+    module = ir.parse_mlir_module(path, context)
+    manager = ir.pass_manager(context)
+    passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+    passes.common.add_canonicalizer(manager)
+    manager.run(module, "for_host")
+    return functions(str(module))
 
 
 def _compiled(source: str) -> ctypes.CDLL:
@@ -196,10 +222,10 @@ def take_first_config(autotuner: Any) -> None:
         tuner.has_fitting_config = True
         return [1.0] * 3
 
-    autotuner.Autotuner.prune_configs = begin_tuning
-    autotuner.Autotuner._bench = rate
+    replace(autotuner.Autotuner, "prune_configs", begin_tuning)
+    replace(autotuner.Autotuner, "_bench", rate)
 
 
 def skip_inductors_timing(heuristics: Any) -> None:
     """Inductor has already dropped the configs that do not fit. The first of the rest wins."""
-    heuristics.CachingAutotuner.bench = lambda *args, **kwargs: 1.0
+    replace(heuristics.CachingAutotuner, "bench", lambda *args, **kwargs: 1.0)

@@ -46,7 +46,7 @@ _EXPRESSIONS = {
     "precise_sqrt": "sqrt({0})",
     "select": "{0} ? {1} : {2}",
 }
-_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # libdevice's names are the C library's after `__nv_` or `__nv_fast_`, but for these.
 _LIBDEVICE = {
     "isnanf": "{0} != {0}",
@@ -131,7 +131,7 @@ def expression(operation: Operation, operands: Sequence[str], elements: Sequence
         form = _call(re.sub(r"^__nv_(fast_)?", "", operation.strings[-1]), len(operands))
     else:
         raise NotImplementedError(f"{operation.name} {' '.join(operation.strings)}")
-    facts = {f"s{place}": signed(*each) for place, each in enumerate(zip(operands, elements))}
+    facts = {f"s{place}": signed(*operand) for place, operand in enumerate(zip(operands, elements))}
     width = bits(elements[0])
     double_width = "uint64_t" if width < 64 else "unsigned __int128"
     text = form.format(*operands, **facts, bits=width, result_bits=bits(result), double_width=double_width)
@@ -149,9 +149,9 @@ def _call(function: str, arity: int) -> str:
 def _comparison(predicate: str, of_floats: bool) -> str:
     if not of_floats:
         operands = ("{s0}", "{s1}") if predicate[0] == "s" else ("{0}", "{1}")
-        return f" {_RELATIONS[predicate[-2:]]} ".join(operands)
+        return f" {RELATIONS[predicate[-2:]]} ".join(operands)
     unordered = "({0} != {0} | {1} != {1})"
     if predicate in ("uno", "ord"):
         return unordered if predicate == "uno" else f"!{unordered}"
-    relation = f"({{0}} {_RELATIONS[predicate[1:]]} {{1}})"
+    relation = f"({{0}} {RELATIONS[predicate[1:]]} {{1}})"
     return f"{unordered} | {relation}" if predicate[0] == "u" else f"!{unordered} & {relation}"

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from .parse import ENDS_REGION, NAME, Operation
 
-_READS = re.compile(r"tt\.(load|atomic_\w+|descriptor_(load|gather))")
-_WRITES = re.compile(r"tt\.(store|atomic_\w+|descriptor_(store|scatter|reduce))")
+_READS = re.compile(r"tt\.(load|atomic_\w+)")
+_WRITES = re.compile(r"tt\.(store|atomic_\w+)")
+_ADDRESS_CASTS = ("tt.int_to_ptr", "tt.ptr_to_int")
 _INDICES = ("i32", "i64")
 
 
@@ -35,8 +36,10 @@ class Flow:
         self._blocks: dict[str, list[_Value]] = {}
         self._conditions: list[_Value] = []
         self._checks: dict[int, _Check] = {}
-        self._parameters = {each.symbol: [_Value() for _ in each.signature.operands] for each in functions}
-        self._returned = {each.symbol: _Value() for each in functions}
+        self._parameters = {
+            function.symbol: [_Value() for _ in function.signature.operands] for function in functions
+        }
+        self._returned = {function.symbol: _Value() for function in functions}
         for function in functions:
             self._function, self._blocks = function.symbol, {}
             self._named.update(zip(function.signature.operands, self._parameters[function.symbol]))
@@ -47,9 +50,14 @@ class Flow:
             for place, value in enumerate(self._parameters[functions[0].symbol])
             if kinds[place].startswith("!tt.")
         }
-        for check in self._checks.values():
+        self.owners: dict[int, list[int]] = {}
+        """For the id of each access, the parameters in whose tensors it must stay."""
+        for key, check in self._checks.items():
             behind = _behind(check.needs[:1], stop=self._is_loaded)
             check.parameters = {pointers[value] for value in behind if value in pointers}
+            # An address that was a number on its way may lead anywhere.
+            if not any(value.operation and value.operation.name in _ADDRESS_CASTS for value in behind):
+                self.owners[key] = sorted(check.parameters)
         self.read, self.written = self._accessed(_READS), self._accessed(_WRITES)
 
     def _accessed(self, kind: re.Pattern[str]) -> list[int]:

@@ -1,11 +1,12 @@
 """C for `run_grid`, which runs the kernel's function `f0` for the programs of a grid.
 
-Each of the launch's parameters has eight bytes in `slots`.
+Each of the launch's parameters has eight bytes in `slots`, and the storage of its tensor in `own`.
 """
 
 START = """\
-int run_grid(uint64_t *slots, const uint32_t grid[3], Reachable *reachable) {{
+int run_grid(uint64_t *slots, const Range *own, const uint32_t grid[3], Reachable *reachable) {{
     void *parameters[] = {{{addresses}0}};
+    storages = own;
     memset(known, 0, sizeof known);
     return run_programs(parameters, grid, reachable);
 }}

@@ -88,14 +88,14 @@ class Operation:
 
     @property
     def strings(self) -> list[str]:
-        return [each[1:-1] for each in re.findall(_STRING, self.text)]
+        return [quoted[1:-1] for quoted in re.findall(_STRING, self.text)]
 
 
 def functions(ir: str) -> list[Operation]:
     """The kernel, and then the functions that were not inlined into it."""
     lines = (_LOCATION.sub("", line).strip() for line in ir.splitlines() if not line.startswith("#"))
     [module], _ = _region(filter(None, lines))
-    return sorted(module.regions[0], key=lambda each: not each.text.startswith(" public"))
+    return sorted(module.regions[0], key=lambda function: not function.text.startswith(" public"))
 
 
 def _region(lines: Iterator[str]) -> tuple[list[Operation], str]:

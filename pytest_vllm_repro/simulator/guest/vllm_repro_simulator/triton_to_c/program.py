@@ -31,6 +31,8 @@ class CProgram:
         self._storage = "" if tiles_on_stack else "static "  # Tiles are too large for a thread's stack.
         self.declarations: list[str] = []
         self.address_checks = earlier_checks
+        self.owners: Sequence[int] = ()
+        """The parameters that the pointer of the current access comes from, if they are known."""
         self._statements: list[str] = []
         self._loop: list[str] = []
         self._loop_size = 0
@@ -91,7 +93,9 @@ class CProgram:
 
     def check(self, address: str, size: int) -> str:
         self.address_checks += 1
-        return f"CHECK({address}, {size}, known[{self.address_checks - 1}]);"
+        known = f"known[{self.address_checks - 1}]"
+        owned = " || ".join(f"is_within({address}, &{known}, {place})" for place in self.owners)
+        return f"CHECK({address}, {size}, {known}, {owned or 1});"
 
     def body(self) -> str:
         self.close_loop()

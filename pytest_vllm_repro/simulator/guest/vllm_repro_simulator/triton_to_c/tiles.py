@@ -10,6 +10,7 @@ from . import elements
 from .parse import Operation, Type
 from .program import CProgram, Value, loop
 
+_NARROW_FORMATS = {"e2m1": "f4E2M1", "e4m3": "f8E4M3FN", "e5m2": "f8E5M2"}
 _ATOMICS = {
     "and": "{old} & {new}",
     "or": "{old} | {new}",
@@ -66,7 +67,7 @@ def _strides(shape: Sequence[int]) -> list[int]:
 
 
 def _strided(source: Value, of: Type, strides: Sequence[int]) -> Value:
-    axes = [each for each in zip(_strides(of.shape), of.shape, strides) if each[2]]
+    axes = [axis for axis in zip(_strides(of.shape), of.shape, strides) if axis[2]]
 
     def at(index: str) -> str:
         terms = [f"({index}) / {inner} % {extent} * {stride}" for inner, extent, stride in axes]
@@ -119,7 +120,7 @@ def dot(program: CProgram, operation: Operation, left: Value, right: Value, adde
     columns, element = right.type.shape[-1], addend.type.element
     wide = element if element in ("f64", "i32") else "f32"
     left, right, total = (
-        program.computed(Type(wide, each.type.shape), _widened(each)) for each in (left, right, addend)
+        program.computed(Type(wide, tile.type.shape), _widened(tile)) for tile in (left, right, addend)
     )
     factor = right.at(f"(m / {rows} * {depth} + k) * {columns} + n")
     program.emit(
@@ -127,6 +128,33 @@ def dot(program: CProgram, operation: Operation, left: Value, right: Value, adde
         f"{total.at(f'm * {columns} + n')} += {left.at(f'm * {depth} + k')} * {factor};"
     )
     return [program.computed(addend.type, elements.narrowed(total.at("i"), element))]
+
+
+def scaled_dot(program: CProgram, operation: Operation, *operands: Value) -> list[Value]:
+    """A product of narrow floats, in which each block of a row or a column may have a scale."""
+    if "k_pack = false" in operation.text or len(operands[-1].type.shape) != 2:
+        raise NotImplementedError("a scaled product of this layout")
+    program.close_loop()
+    given, factors = iter(operands), []
+    for is_right, (side, text) in enumerate(zip(("lhs", "rhs"), operation.text.split(","))):
+        values, scales = next(given), next(given) if " scale " in text else None
+        narrow = _NARROW_FORMATS.get(re.findall(rf"{side} = (\w+)", operation.text)[0], "")
+        pack = 2 if narrow == "f4E2M1" else 1
+        stored, lines = values.type.shape[:: 1 if is_right else -1]
+        depth = stored * pack
+        line, k = (f"i % {lines}", f"(i / {lines})") if is_right else (f"i / {depth}", f"(i % {depth})")
+        element = values.at(f"{k} / {pack} * {lines} + {line}" if is_right else f"i / {pack}")
+        if not elements.is_float(values.type.element):
+            element = f"decode_{narrow}({element}{f' >> {k} % 2 * 4 & 15' * (pack - 1)})"
+        if scales:
+            blocks = scales.type.shape[1]
+            scale = scales.at(f"{line} * {blocks} + {k} / {depth // blocks}")
+            element += (
+                f" * {scale}" if elements.is_float(scales.type.element) else f" * decode_f8E8M0({scale})"
+            )
+        factors.append(program.computed(Type("f32", (depth, lines) if is_right else (lines, depth)), element))
+    left, right = factors
+    return dot(program, operation, left, right, next(given))
 
 
 def _widened(value: Value) -> str:
@@ -202,7 +230,7 @@ def _exchange(
 
 
 def assertion(program: CProgram, operation: Operation, condition: Value) -> list[Value]:
-    message = "".join(each for each in operation.strings[0] if each not in '\\"')
+    message = "".join(letter for letter in operation.strings[0] if letter not in '\\"')
     failure = f'fputs("Assertion `{message}` failed.\\n", stderr); return ASSERTION_FAILED;'
     program.emit(f"{loop('i', condition.type.size)} if (!{condition.at('i')}) {{ {failure} }}")
     return []
@@ -224,6 +252,7 @@ OPERATIONS: dict[str, Callable[..., list[Value]]] = {
     "tt.gather": gather,
     "tt.histogram": histogram,
     "tt.dot": dot,
+    "tt.dot_scaled": scaled_dot,
     "tt.load": load,
     "tt.store": store,
     "tt.atomic_rmw": atomic_update,

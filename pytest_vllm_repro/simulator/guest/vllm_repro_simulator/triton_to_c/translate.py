@@ -6,8 +6,9 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from . import elements, grids, tiles
+from . import assembly, elements, grids, tiles
 from .flow import Flow
 from .parse import ENDS_REGION, NAME, Operation, Type
 from .program import ABSENT, CProgram, Value, loop
@@ -39,7 +40,7 @@ def translate_checks(functions: Sequence[Operation], without_values: Collection[
     if (kept := Flow(functions).for_checks(without_values)) is None:
         return None
     needed, checks = kept
-    loads = (each for function in functions for each in function.walk() if each.name == "tt.load")
+    loads = (inner for function in functions for inner in function.walk() if inner.name == "tt.load")
     budget = _BUDGET_WITH_TABLES if any(id(load) in needed for load in loads) else _BUDGET
     translator = functools.partial(_Checker, needed=needed, checks=checks)
     return f"#define BUDGET {budget}\n" + _source(functions, translator, grids.SAMPLED)
@@ -48,12 +49,13 @@ def translate_checks(functions: Sequence[Operation], without_values: Collection[
 def _source(functions: Sequence[Operation], translator: Callable[..., _Translator], run_programs: str) -> str:
     names = {function.symbol: f"f{place}" for place, function in enumerate(functions)}
     parts, checks = [f"{_HEAD.format(name)};" for name in names.values()], 0
+    owners = Flow(functions).owners
     for function in functions:
         may_give_way = run_programs is grids.TAKING_TURNS and (
             _waits(function) or _holds(function, "tt.call")
         )
         program = CProgram(checks, tiles_on_stack=may_give_way)
-        translator(program, names).function(function)
+        translator(program, names, owners).function(function)
         parts.append(f"{_HEAD.format(names[function.symbol])} {{\n{program.body()}\n}}")
         checks = program.address_checks
     addresses = "".join(f"slots + {place}, " for place in range(len(functions[0].parameter_types)))
@@ -64,12 +66,12 @@ def _source(functions: Sequence[Operation], translator: Callable[..., _Translato
 
 
 def _holds(operation: Operation, prefix: str) -> bool:
-    return any(each.name.startswith(prefix) for each in operation.walk())
+    return any(inner.name.startswith(prefix) for inner in operation.walk())
 
 
 def _spins(loop: Operation) -> bool:
     """A loop whose condition is an atomic goes on until another program has done something."""
-    return loop.name == "scf.while" and any(_holds(each, "tt.atomic") for each in loop.regions[0])
+    return loop.name == "scf.while" and any(_holds(inner, "tt.atomic") for inner in loop.regions[0])
 
 
 def _waits(function: Operation) -> bool:
@@ -81,8 +83,9 @@ def _passed(place: int, of: Type) -> str:
 
 
 class _Translator:
-    def __init__(self, program: CProgram, names: dict[str, str]) -> None:
+    def __init__(self, program: CProgram, names: dict[str, str], owners: dict[int, list[int]]) -> None:
         self.program = program
+        self._owners = owners
         self._names = names
         self._parameters = 0
         self._values: dict[str, Value] = {}
@@ -126,6 +129,7 @@ class _Translator:
             if operation.name in ENDS_REGION:
                 return self._get(operation.operands)
             if not operation.name.startswith("^"):
+                self.program.owners = self._owners.get(id(operation), ())
                 self._name(operation.results, self._results(operation))
             elif arguments is not None:
                 self._name(NAME.findall(operation.text), arguments)
@@ -140,14 +144,16 @@ class _Translator:
         operands = self._get(operation.operands)
         if operation.name in tiles.OPERATIONS:
             return tiles.OPERATIONS[operation.name](self.program, operation, *operands)
-        if _NO_EFFECT.fullmatch(operation.name) or "griddepcontrol" in "".join(operation.strings):
+        if operation.name == "tt.elementwise_inline_asm":
+            return assembly.inline(self.program, operation, *operands)
+        if _NO_EFFECT.fullmatch(operation.name):
             return []
         if not operands:
             raise NotImplementedError(f"{operation.name} {' '.join(operation.strings)}")
         of = operands[0].type if operation.name == "tt.addptr" else operation.types[-1]
         if operation.name.startswith("arith.cmp"):
             of = Type("i1", of.shape)
-        held, types = [each.at("i") for each in operands], [each.type.element for each in operands]
+        held, types = [value.at("i") for value in operands], [value.type.element for value in operands]
         return [self.program.computed(of, elements.expression(operation, held, types, of.element))]
 
     def _place_in_grid(self, operation: Operation) -> list[Value]:
@@ -156,12 +162,12 @@ class _Translator:
 
     def _call(self, operation: Operation) -> list[Value]:
         """Its parameters are the addresses of its arguments and then of its results, all scalars."""
-        arguments = [self.program.copy(each) for each in self._get(operation.operands)]
+        arguments = [self.program.copy(value) for value in self._get(operation.operands)]
         returned = Operation("", operation.text.rpartition("->")[2], [])
-        results = [self.program.variable(each) for each in returned.types]
-        if any(each.type.size > 1 for each in (*arguments, *results)):
+        results = [self.program.variable(of) for of in returned.types]
+        if any(value.type.size > 1 for value in (*arguments, *results)):
             raise NotImplementedError("a call that passes a tile")
-        addresses = "".join(f"&{each.scalar}, " for each in (*arguments, *results))
+        addresses = "".join(f"&{value.scalar}, " for value in (*arguments, *results))
         call = f"{self._names[operation.symbol]}((void *[]){{{addresses}0}}, id, grid, reachable)"
         self.program.emit(f"{{ int error = {call}; if (error) return error; }}")
         return results
@@ -175,7 +181,7 @@ class _Translator:
 
     def _carried(self, names: Sequence[str]) -> list[Value]:
         """From a loop's `(%a = %first_a, %b = %first_b)`."""
-        carried = [self.program.copy(each) for each in self._get(names[1::2])]
+        carried = [self.program.copy(value) for value in self._get(names[1::2])]
         self._name(names[::2], carried)
         return carried
 
@@ -184,7 +190,7 @@ class _Translator:
         start, end, step = self._get(rest[:3])
         counter = self._values[name] = self.program.copy(start)
         carried = self._carried(rest[3:])
-        now, limit = (elements.signed(each.scalar, each.type.element) for each in (counter, end))
+        now, limit = (elements.signed(value.scalar, value.type.element) for value in (counter, end))
         with self.program.block(f"for (; {now} < {limit}; {counter.scalar} += {step.scalar})"):
             self.program.assign(carried, self._region(operation.regions[0]))
         return carried
@@ -193,7 +199,7 @@ class _Translator:
         carried = self._carried(operation.operands)
         with self.program.block("for (;;)"):
             goes_on, *passed = self._region(operation.regions[0])
-            passed = [self.program.copy(each) for each in passed]
+            passed = [self.program.copy(value) for value in passed]
             self.program.emit(f"if (!{goes_on.scalar}) break;")
             if _spins(operation):
                 self.program.emit("give_way();")
@@ -202,7 +208,7 @@ class _Translator:
 
     def _if(self, operation: Operation) -> list[Value]:
         [condition] = self._get(operation.operands)
-        results = [self.program.variable(each) for each in operation.types]
+        results = [self.program.variable(of) for of in operation.types]
         for head, region in zip((f"if ({condition.scalar})", "else"), operation.regions):
             with self.program.block(head):
                 self.program.assign(results, self._region(region))
@@ -210,10 +216,10 @@ class _Translator:
 
     def _branch(self, operation: Operation) -> list[Value]:
         condition, *targets = operation.text.split("^")
-        heads = [f"if ({each.scalar})" for each in self._get(NAME.findall(condition))]
+        heads = [f"if ({value.scalar})" for value in self._get(NAME.findall(condition))]
         for head, target in zip([*heads, ""], targets):
             label, passed = re.findall(r"\w+", target)[0], self._get(NAME.findall(target))
-            fresh = [each if each is ABSENT else self.program.variable(each.type) for each in passed]
+            fresh = [value if value is ABSENT else self.program.variable(value.type) for value in passed]
             with self.program.block(head):
                 self.program.assign(self._block_arguments.setdefault(f"^{label}", fresh), passed)
                 self.program.emit(f"goto {label};")
@@ -225,13 +231,13 @@ class _Translator:
         shape, is_scan = sources[0].type.shape, operation.name == "tt.scan"
         extent, inner = shape[axis], math.prod(shape[axis + 1 :])
         kept = shape if is_scan else shape[:axis] + shape[axis + 1 :]
-        results = [program.variable(Type(each.type.element, kept)) for each in sources]
-        totals = [program.variable(Type(each.type.element)) for each in sources]
+        results = [program.variable(Type(value.type.element, kept)) for value in sources]
+        totals = [program.variable(Type(value.type.element)) for value in sources]
         lane, step = program.name("lane"), program.name("step")
         along = f"{extent - 1} - {step}" if "reverse = true" in operation.text else step
         place = f"({lane} / {inner} * {extent} + {along}) * {inner} + {lane} % {inner}"
         with program.block(f"{loop(lane, math.prod(shape) // extent)} {loop(step, extent)}"):
-            current = [program.computed(Type(each.type.element), each.at(place)) for each in sources]
+            current = [program.computed(Type(value.type.element), value.at(place)) for value in sources]
             with program.block(f"if ({step})"):
                 program.assign(current, self._region(operation.regions[0], [*totals, *current]))
             for result, total, latest in zip(results, totals, current):
@@ -242,8 +248,8 @@ class _Translator:
 class _Checker(_Translator):
     """Translates only the operations that addresses need, and turns loads and stores into checks."""
 
-    def __init__(self, program: CProgram, names: dict[str, str], needed: set[int], checks: set[int]) -> None:
-        super().__init__(program, names)
+    def __init__(self, *common: Any, needed: set[int], checks: set[int]) -> None:
+        super().__init__(*common)
         self._needed = needed
         self._checks = checks
 
