@@ -68,6 +68,8 @@ def library_env(python: Path, caches: Path, announce: Callable[[], None]) -> dic
         "TRITON_LIBCUDA_PATH": str(folder),
         # Triton's keys cover a kernel's source and Triton's own, so builds can share what has not changed.
         "TRITON_CACHE_DIR": str(caches.with_name("triton-simulated")),
+        "DG_JIT_NVCC_COMPILER": str(_SIMULATOR / "empty_nvcc.sh"),
+        "DG_JIT_CACHE_DIR": str(caches / "empty-deep-gemm-kernels"),
         # Importing Humming would start compilers, and threads that rule out a warm start.
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
@@ -87,7 +89,8 @@ def _compile(packages: Path, folder: Path) -> None:
         )
     version = re.findall(r"#define NCCL_VERSION_CODE (\d+)", nccl.read_text())[0]
     unsimulated = folder / "unsimulated.c"
-    unsimulated.write_text(_gap_reporters(_calls(packages, headers.parent)))
+    wrappers = _wrappers_of_cute_dsl(packages)
+    unsimulated.write_text(_gap_reporters(_calls(packages, headers.parent) | set(wrappers.values())))
     _run(
         c_compiler(),
         *("-O2", "-shared", "-fPIC", "-pthread", f"-DNCCL_VERSION={version}", f"-I{headers.parent}"),
@@ -95,6 +98,7 @@ def _compile(packages: Path, folder: Path) -> None:
         *("-idirafter", packages / "triton/backends/nvidia/include"),
         *sorted(_SOURCES.glob("*.c")),
         unsimulated,
+        *(f"-Wl,--defsym={wrapper}={call}" for wrapper, call in wrappers.items()),
         *(f"-Wl,-soname,{_LIBRARY}", "-Wl,-Bsymbolic", "-ldl", "-lm", "-o", folder / "draft"),
     )
     for name in _OTHER_NAMES:
@@ -114,6 +118,14 @@ def _calls(packages: Path, headers: Path) -> set[str]:
         *re.findall(r"\bcu[A-Z]\w+", driver),
         *re.findall(r"(?<=\")nvml[A-Z]\w+(?=\")", bindings),
     } - _LEFT_REAL
+
+
+def _wrappers_of_cute_dsl(packages: Path) -> dict[str, str]:
+    """The CuTe DSL brings its own CUDA runtime. Map each of its wrappers to the call behind it."""
+    runtime = next(packages.glob("nvidia_cutlass_dsl/**/lib/libcute_dsl_runtime.so"), None)
+    exported = _run("nm", "--dynamic", "--defined-only", runtime) if runtime else ""
+    wrappers = {f"_{call}": call for call in re.findall(r" T _(cu\w+)", exported)}
+    return wrappers | {"_cudaLaunchKernelEx": "cudaLaunchKernelExC"}
 
 
 def _gap_reporters(calls: set[str]) -> str:

@@ -46,9 +46,39 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
         "reductions_and_control_flow": [True, True, [-6, -16]],
         "narrow_floats": True,
         "tensor_descriptors": True,
+        "tensor_descriptors_as_arguments": True,
+        "inline_assembly": [True, "7f110533"],
+        "block_scaled_product": True,
         "philox": "6627e8d5",  # Philox4x32-10's published answer for a counter and key of zero
     }
-    assert report == []
+    assert {line.split()[0] for line in report} == {"stray"}
+
+
+def test_a_launch_that_the_driver_refuses_is_refused(ask):
+    wrong = "invalid value"
+    assert ask(parse_simulated("h100"), "launch_probes.py")[0] == {
+        "launch_bounds": ["ok", wrong],
+        "static_and_dynamic_shared_memory": ["ok", wrong, wrong, "ok", "ok"],
+        "clusters": ["ok", "cluster", "cluster"],
+        "cooperative_launches": ["ok", "too large"],
+        "what_is_no_kernel": ["not found", "invalid image"],
+        "tensor_maps": ["ok", wrong, wrong, wrong, wrong, "ok"],
+    }
+
+
+def test_overruns_are_caught_and_libraries_that_load_kernels_get_through(ask):
+    found, report = ask(parse_simulated("h100"), "library_probes.py")
+    assert found == {
+        "a_short_overrun": "illegal memory access",
+        "a_read_of_the_neighbour": "illegal memory access",
+        "a_view_may_reach_its_whole_storage": list(range(8)),
+        "an_address_from_a_table_may_lead_anywhere": 7,
+        "deep_gemm": [True, True, True],
+        "cute_dsl": ["launched", "refused"],
+    }
+    overrun = "it went outside the storage of one of its tensors"
+    assert report[:2] == [f"stray\tfill: {overrun}", f"stray\tfetch: {overrun}"]
+    assert [line.split()[0] for line in report[2:]] == ["unrun"]
 
 
 def test_graphs_behave_as_cuda_documents_them(ask):
@@ -68,7 +98,7 @@ def test_graphs_behave_as_cuda_documents_them(ask):
         "a_side_stream_is_captured_too": [0, 1],
         "a_side_stream_that_never_joins": ["unjoined work"],
     }
-    assert set(report) == {"replayed\ta CUDA graph"}
+    assert {line.split()[0] for line in report} == {"replayed", "stray"}
 
 
 def test_missing_values_spread_while_indices_stay_true(ask):
@@ -84,7 +114,7 @@ def test_missing_values_spread_while_indices_stay_true(ask):
         "triton_still_checks_addresses": "illegal memory access",
         "a_replay_spreads_the_mark": [False, 2, True],
     }
-    assert report == ["replayed\ta CUDA graph"]
+    assert [line.split()[0] for line in report] == ["stray", "replayed"]
 
 
 def test_a_card_with_more_shared_memory_takes_the_larger_tiles(ask):
@@ -120,7 +150,7 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         "nvml_memory": 81920,
         "collectives": [[11, 22], [1, 2, 10, 20], [11], [10, 20], [10, 20], [40, 80]],
     }
-    assert report == [
+    assert [line for line in report if not line.startswith("stray")] == [
         "unrun\t_vllm_fa2_C::varlen_fwd with alibi_slopes",
         "unrun\t_C::gptq_shuffle",
         "gap\tthe indices that _C::gptq_shuffle computes, on which a device fault may rest (fill)",

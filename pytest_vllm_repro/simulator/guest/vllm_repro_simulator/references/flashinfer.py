@@ -1,4 +1,4 @@
-"""FlashInfer's attention and sampling."""
+"""FlashInfer's attention, linear attention and sampling."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..tensors import host_generator
 from .attention import Keys, Scoring, attend
-from .contract import Arguments, NoValues
+from .contract import Arguments, NoValues, checked
 
 _PREFILL_HINTS = (
     "float_workspace_buffer int_workspace_buffer plan_info_vec enable_pdl workspace_size "
@@ -58,9 +58,9 @@ def _prefill(call: Arguments, keys: Keys) -> None:
 def trtllm_attention(call: Arguments) -> None:
     has_values = call.has_values()
     call.ignore(_TRTLLM_HINTS)
-    call.may_lack("cum_seq_lens_q q_len_per_req causal kv_layout sinks")
-    cache, out, bounds = call.kv_cache, call.out, call.cum_seq_lens_q
-    if not isinstance(out, Tensor):
+    call.may_lack("cum_seq_lens_q q_len_per_req causal kv_layout sinks return_lse")
+    cache, out, bounds = call.kv_cache, _output(call), call.cum_seq_lens_q
+    if call.out is not None and not isinstance(call.out, Tensor):
         raise NoValues("an output that is not a plain tensor")
     keys, values = cache.unbind(1) if isinstance(cache, Tensor) else cache
     if call.kv_layout != "NHD":
@@ -73,7 +73,7 @@ def trtllm_attention(call: Arguments) -> None:
         return
     window, output_scale = (call.window_left, -1), float(call.bmm2_scale)
     scoring = Scoring(float(call.bmm1_scale), call.causal is not False, window, 0, call.sinks, output_scale)
-    attend(call.query, bounds, paged, scoring, out)
+    _finish(call, attend(call.query, bounds, paged, scoring, out))
 
 
 def _ascending(scores: Tensor) -> Tensor:
@@ -113,3 +113,76 @@ def sample(call: Arguments) -> None:
     bounds = weights.cumsum(-1)
     drawn = torch.rand(len(bounds), 1, generator=host_generator(call.generator)) * bounds[:, -1:]
     call.returned.copy_((bounds <= drawn).sum(-1).clamp(max=bounds.shape[-1] - 1))
+
+
+def _finish(call: Arguments, log_sums: Tensor) -> None:
+    if call.return_lse:
+        call.returned[1].copy_((log_sums / math.log(2)).view(call.returned[1].shape))
+
+
+def _output(call: Arguments) -> Tensor:
+    call.ignore("out lse")
+    return call.returned[0] if call.return_lse else call.returned
+
+
+def trtllm_ragged_attention(call: Arguments) -> None:
+    has_values = call.has_values()
+    call.ignore(f"{_TRTLLM_HINTS} o_sf_scale q_seq_lens_cpu kv_seq_lens_cpu skip_all_rows_active_check")
+    keys = Keys.ragged(call.key, call.value, call.cum_seq_lens_kv, call.seq_lens)
+    if not has_values:
+        keys.check(call.cum_seq_lens_q, len(call.query))
+        return
+    window, output_scale = (call.window_left, -1), float(call.bmm2_scale)
+    scoring = Scoring(float(call.bmm1_scale), call.is_causal, window, 0, call.attention_sinks, output_scale)
+    _finish(call, attend(call.query, call.cum_seq_lens_q, keys, scoring, _output(call)))
+
+
+def trtllm_latent_attention(call: Arguments) -> None:
+    """In MLA all heads share one key, whose first part is also the value."""
+    has_values = call.has_values()
+    call.ignore(f"{_TRTLLM_HINTS} qk_nope_head_dim qk_rope_head_dim is_var_seq cute_dsl_impl")
+    call.may_lack("return_lse cum_seq_lens_q")
+    cache, queries, bounds = call.kv_cache, call.query, call.cum_seq_lens_q
+    if call.sparse_mla_top_k:
+        raise NoValues("sparse_mla_top_k")
+    if bounds is None:
+        bounds, queries = torch.arange(len(queries) + 1) * queries.shape[1], queries.flatten(0, 1)
+    cache = cache.view(len(cache), -1, 1, cache.shape[-1])
+    keys = Keys.paged(cache, cache[..., : call.kv_lora_rank], call.seq_lens, call.block_tables)
+    if not has_values:
+        keys.check(bounds, len(queries))
+        return
+    scoring = Scoring(float(call.bmm1_scale), True, output_scale=float(call.bmm2_scale))
+    _finish(call, attend(queries, bounds, keys, scoring, _output(call).view(*queries.shape[:2], -1)))
+
+
+def gated_delta_rule(call: Arguments) -> None:
+    """A state is [head, value, key]. Each token lets it decay, and corrects its answer for that key."""
+    has_values = call.has_values()
+    call.ignore("output output_state use_cp backend max_seqlen cu_seqlens_cpu")
+    call.may_lack("state_indices output_state_indices")
+    out, final = call.returned if call.output_final_state else (call.returned, None)
+    bounds, initial = call.cu_seqlens.tolist(), call.initial_state
+    sources = torch.arange(len(bounds) - 1) if call.state_indices is None else call.state_indices
+    targets = sources if call.output_state_indices is None else call.output_state_indices
+    for slots, pool in ((sources, initial), (targets, final)):
+        if pool is not None:
+            checked(slots, len(pool), "state")
+    if not has_values:
+        return
+    heads, width = out.shape[1], call.q.shape[-1]
+    q, k, v = (part.float().repeat_interleave(heads // part.shape[1], 1) for part in (call.q, call.k, call.v))
+    if call.use_qk_l2norm_in_kernel:
+        q, k = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
+    decays, rates = (torch.ones(len(q), heads) if gate is None else gate for gate in (call.g, call.beta))
+    q *= call.scale or width**-0.5
+    for sequence, (start, end) in enumerate(zip(bounds, bounds[1:])):
+        state = torch.zeros(heads, v.shape[-1], width)
+        state += 0 if initial is None else initial[sources[sequence]].float()
+        for token in range(start, end):
+            state *= decays[token, :, None, None]
+            error = v[token, :, :, None] - state @ k[token, :, :, None]
+            state.baddbmm_(error * rates[token, :, None, None], k[token, :, None])
+            out[token] = (state @ q[token, :, :, None]).squeeze(-1)
+        if final is not None:
+            final[targets[sequence]] = state
