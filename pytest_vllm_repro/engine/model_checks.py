@@ -1,4 +1,4 @@
-"""Checks, before an engine starts, that the build knows its model and that the host can hold it."""
+"""Checks, before vLLM starts, that it is the build's own, knows its model, and fits in the host's RAM."""
 
 import importlib.metadata
 import re
@@ -32,6 +32,17 @@ _OFFLINE_HARMONY = "oss-harmony"
 
 class UnknownModel(BadInput):
     """The build has no class for the model."""
+
+
+def require_own_vllm(build: Build) -> None:
+    """Before 3.11, `python -m` takes a `vllm` folder in the working directory for the build's."""
+    shadow = Path("vllm", "__init__.py")
+    is_old = tuple(map(int, build.python_version.split(".")[:2])) < (3, 11)
+    if is_old and not build.image and shadow.exists() and (build.site_packages / shadow).exists():
+        raise Blocked(
+            f"Python {build.python_version} would import {shadow.parent.absolute()} in place of "
+            f"{build.spec.label}. Run pytest from another folder."
+        )
 
 
 def prepare_model(launch: Launch, launcher: Launcher) -> None:

@@ -1,22 +1,24 @@
 """A script that uses vLLM offline, as a `Program` that takes no requests and is meant to end."""
 
-import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pytest_vllm_repro.engine.signs import ScriptSigns, Signs
+from pytest_vllm_repro.engine.model_checks import prepare_model, require_own_vllm
+from pytest_vllm_repro.engine.program import Invocation, Place, Program
+from pytest_vllm_repro.engine.signs import ScriptSigns
 from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
-from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.models import GeneratedModel
+from pytest_vllm_repro.process.launcher import Launcher
+from pytest_vllm_repro.scenario.given_files import named_paths
 from pytest_vllm_repro.scenario.launch import Launch, checked_args, checked_env
 from pytest_vllm_repro.scenario.script_file import read_script
 from pytest_vllm_repro.support.paths import GUEST_DIR
 
-RUNNER_DIR = GUEST_DIR / "script"
+_RUNNER_DIR = GUEST_DIR / "script"
 
 
 class _EndedScript(subprocess.CompletedProcess[str]):
@@ -26,39 +28,75 @@ class _EndedScript(subprocess.CompletedProcess[str]):
         return super().__getattribute__(name)
 
 
-class Script:
-    module = "vllm_repro_script"
-    title = "python"
+class Script(Program):
+    """Its launch has the script's path in place of a model."""
 
-    def __init__(
-        self, path: str | os.PathLike[str], args: Sequence[object], env: Mapping[str, object] | None
-    ) -> None:
-        self.file = read_script(path)
-        self.signs: Signs = ScriptSigns(self.file.path.name)
-        self.models = {arg.name: arg for arg in args if isinstance(arg, GeneratedModel)}
+    kind = folder_name = "script"
+
+    def __init__(self, launch: Launch, models: Sequence[Mapping[str, Any]] = ()) -> None:
+        """An argument that is the name of one of the stored `models` becomes that model's folder."""
+        self.launch, self._file = launch, read_script(str(launch.model))
+        self._models = _by_name(Launch.from_json(stored).model for stored in models)
+        self.signs = ScriptSigns(self._file.path.name)
+        self.needs_ray, self.why_not_warm = "ray" in self._file.words, self._file.why_not_warm
+
+    @classmethod
+    def given(cls, path: Path, args: Sequence[object], env: Mapping[str, object] | None) -> Self:
+        """Check the arguments of `vllm_script`."""
         words = [arg.name if isinstance(arg, GeneratedModel) else arg for arg in args]
-        self.launch = Launch(str(self.file.path), checked_args(words), env=checked_env(env), is_script=True)
-        self.launch.learn_secrets()
-        # The same defaults as for a server of such a model.
-        named: list[str] = [
-            name for name in ("kv_cache_memory_bytes", "enforce_eager") if name in self.file.words
-        ]
-        flags: dict[str, bool] = {"enforce_eager": False, **dict.fromkeys(named, True)}
-        self._server = VllmServe(Launch(next(iter(self.models.values()), self.signs.model), flags=flags))
+        launch = Launch(str(path.absolute()), checked_args(words), env=checked_env(env))
+        launch.learn_secrets()
+        script = cls(launch)
+        script._models = _by_name(args)
+        return script
 
-    def args(self, model_folder: Path, devices: Sequence[Device], defaults: dict[str, Any]) -> list[str]:
-        """The first is for the runner alone."""
-        for name, model in self.models.items():
-            model.write(model_folder / name)
-        words = [str(model_folder / word) if word in self.models else word for word in self.launch.args]
-        return [str(model_folder.with_name("progress")), str(self.file.path), *words]
+    def settings(self) -> dict[str, Any]:
+        return {"models": [Launch(model).to_json() for model in self._models.values()]}
+
+    def prepare(self, launcher: Launcher) -> None:
+        require_own_vllm(launcher.build)
+        for model in self._models.values():
+            # A script's options are not known, so it may well ask for no images or sounds.
+            prepare_model(Launch(model, flags={"language_model_only": True}), launcher)
+        if self._file.checks_values:
+            note_values_read()
+
+    def invocation(self, place: Place) -> Invocation:
+        for name, model in self._models.items():
+            model.write(place.folder / "model" / name)
+        words = [
+            str(place.folder / "model" / word) if word in self._models else word for word in self.launch.args
+        ]
+        # It gets the same variables as a server of such a model.
+        named: dict[str, bool] = {
+            name: True for name in ("kv_cache_memory_bytes", "enforce_eager") if name in self._file.words
+        }
+        served = Launch(
+            next(iter(self._models.values()), self.signs.model),
+            self.launch.args,
+            flags={"enforce_eager": False, **named},
+        )
+        env = {**VllmServe(served).env(place), "PYTHONPATH": str(_RUNNER_DIR)}
+        return Invocation(
+            "vllm_repro_script", [str(place.folder / "progress"), str(self._file.path), *words], env
+        )
+
+    def as_typed(self, args: Sequence[str]) -> list[str]:
+        return ["python", *args[1:]]
+
+    def given_paths(self) -> dict[str, str]:
+        return dict.fromkeys(map(str, self._file.helpers), ".*") | named_paths(self.launch)
+
+    def own_files(self) -> dict[str, Path]:
+        return {"runner": _RUNNER_DIR}
+
+    def source(self) -> Path:
+        return self._file.path
 
     def ended_with(self, log: str) -> subprocess.CompletedProcess[str]:
         """Return what a test gets once the script has ended well."""
-        return _EndedScript([self.file.path, *self.launch.args], 0, log.replace(f"\n{ENDED}\n", ""), "")
+        return _EndedScript([self._file.path, *self.launch.args], 0, log.replace(f"\n{ENDED}\n", ""), "")
 
-    def env(self, platform: str) -> dict[str, str]:
-        return {**self._server.env(platform), "PYTHONPATH": str(RUNNER_DIR)}
 
-    def api_key(self, environment: Mapping[str, str]) -> None:
-        return None
+def _by_name(given: Iterable[object]) -> dict[str, GeneratedModel]:
+    return {model.name: model for model in given if isinstance(model, GeneratedModel)}

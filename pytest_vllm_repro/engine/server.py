@@ -1,7 +1,7 @@
 """One running program in pytest's process, whose requests are all recorded."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from pytest_vllm_repro.guest.replay.player import Address, Reply, Step, send
 from pytest_vllm_repro.process.launcher import Launcher, Running
 from pytest_vllm_repro.process.tree import TICK
 from pytest_vllm_repro.scenario.launch import Deadlines
-from pytest_vllm_repro.scenario.scenario import Check
+from pytest_vllm_repro.scenario.scenario import Check, Start
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
@@ -39,10 +39,7 @@ class Server(WatchedServer):
     ) -> None:
         self.program, self.lease, self._folder = program, launcher.lease, launcher.folder
         self.client = Client(port, program.api_key(running.environment))
-        self.follows: Sequence[str] = ()
-        """The trial's engines that had served by the time this one was launched."""
-        self.replaces: Sequence[str] = ()
-        """Those of them that had been stopped."""
+        self.start = Start(program.kind, program.settings())
         self.checks: list[Check] = []
         on_cpu = bool(launcher.simulation) or launcher.build.platform == "cpu"
         conditions = Conditions(deadlines.start, deadlines.hang, on_cpu, self.lease.trouble)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -85,8 +86,12 @@ def vllm_script(
         path: str | os.PathLike[str], *args: object, env: Mapping[str, object] | None = None
     ) -> subprocess.CompletedProcess[str]:
         beside = request.path.parent / path
-        script = Script(beside if beside.exists() else path, args, env)
-        return script.ended_with(_vllm_trial.engines.run_script(script))
+        script, engines = (
+            Script.given(beside if beside.exists() else Path(path), args, env),
+            _vllm_trial.engines,
+        )
+        cluster = engines.clusters[-1] if engines.clusters and script.needs_ray else None
+        return script.ended_with(engines.serve(script, cluster).log)
 
     return run
 

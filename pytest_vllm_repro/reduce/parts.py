@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from pytest_vllm_repro.engine.programs import program_type
 from pytest_vllm_repro.scenario.launch import BACKEND
 from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Request, Scenario, Step
 from pytest_vllm_repro.scenario.sizes import DEVICE_SIZES, device_count
 from pytest_vllm_repro.support.command_line import flag_of, split_options
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.trial.pair.connectors import SIDES
 from pytest_vllm_repro.trial.pair.pair import common_launch
 
 # Without these a request is refused before it reaches the engine.
@@ -36,12 +36,15 @@ class Part(NamedTuple):
 
 def reducible(scenario: Scenario) -> Scenario:
     """Return it with only the test's own requests, and with its config file and sizes as flags."""
-    if any(launch.is_script for launch in scenario.engines.values()):
-        raise BadInput(
-            "this test runs a script, which reduce cannot shrink; it needs a test that starts a server"
-        )
-    if is_pair(scenario):
-        scenario = replace(scenario, engines={FIRST_ENGINE: common_launch(scenario.engines[SIDES[0]])})
+    for program in map(program_type, scenario.starts.values()):
+        if not program.takes_vllm_options:
+            raise BadInput(
+                f"this test runs a {program.folder_name}, which reduce cannot shrink; "
+                "it needs a test that starts a vLLM server"
+            )
+    if scenario.pairs and len(scenario.engines) == 2:
+        launch = common_launch(scenario.engines[scenario.pairs[0][0]])
+        scenario = replace(scenario, engines={FIRST_ENGINE: launch}, starts={})
     if len(scenario.engines) != 1:
         raise BadInput(
             f"this test started {len(scenario.engines)} engines; reduce needs one engine, or one pair"
@@ -58,10 +61,6 @@ def reducible(scenario: Scenario) -> Scenario:
     flags |= {name: value for name, value in scenario.launch.flags.items() if value is not None}
     steps = tuple(step for step in scenario.steps if step.number)
     return with_launch(replace(scenario, steps=steps), args=tuple(args), flags=flags)
-
-
-def is_pair(scenario: Scenario) -> bool:
-    return tuple(scenario.engines) == SIDES
 
 
 def requests_of(scenario: Scenario) -> list[Part]:

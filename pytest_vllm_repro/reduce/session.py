@@ -14,7 +14,7 @@ from pytest_vllm_repro.builds.spec import Spec, parse_spec
 from pytest_vllm_repro.catalogue.chosen import ChosenTest
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.records.record import Record, explanation, hardware_label, is_simulated
-from pytest_vllm_repro.reduce.parts import is_pair, reducible
+from pytest_vllm_repro.reduce.parts import reducible
 from pytest_vllm_repro.reduce.reducer import Necessity, Reducer, what_was_dropped
 from pytest_vllm_repro.scenario.case_file import case_source, relaunched_source
 from pytest_vllm_repro.scenario.scenario import Scenario, read_scenario, write_files
@@ -98,7 +98,7 @@ class ReductionSession:
     def _reduce(self, evidence: Path, deadline: float) -> Reduction:
         recorded = read_scenario(evidence)
         original = reducible(recorded)
-        self._keeps_code |= is_pair(recorded)
+        self._keeps_code |= bool(recorded.pairs)
         if (
             self._keeps_code
         ):  # That code sends the requests and makes any cluster, so only the launch shrinks.

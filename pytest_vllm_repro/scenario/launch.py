@@ -37,8 +37,6 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
     """What its `--config` file holds. The command line goes over it."""
-    is_script: bool = False
-    """Then `model` is the script's path, and `args` are its arguments."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -106,7 +104,6 @@ class Launch:
             "flags": flags,
             "env": dict(self.env),
             "config": config,
-            **({"is_script": True} if self.is_script else {}),
         }
 
     @classmethod
@@ -114,14 +111,7 @@ class Launch:
         if not isinstance(model := data["model"], str):
             parts = dict(model)
             model = GeneratedModel(parts.pop("generated"), **parts)
-        return cls(
-            model,
-            tuple(data["args"]),
-            data["flags"],
-            data["env"],
-            data.get("config", {}),
-            "is_script" in data,
-        )
+        return cls(model, tuple(data["args"]), data["flags"], data["env"], data.get("config", {}))
 
 
 def describe_launch(

@@ -1,6 +1,6 @@
 """Everything that a trial starts and sends. It drives replay, `repro.sh`, drafted cases and `reduce`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from pytest_vllm_repro.support.reading import STORED, read_bytes, read_json
 
 SCENARIO_FILE = "scenario.json"
 FIRST_ENGINE = "engine-1"
+VLLM_SERVE = "vllm serve"
 
 
 @dataclass(frozen=True)
@@ -59,39 +60,69 @@ class Check:
 
 
 Step = Request | Check
-_STEP_TYPES: dict[str, type[Step]] = {each.__name__: each for each in (Request, Check)}
+_STEP_TYPES: dict[str, type[Step]] = {kind.__name__: kind for kind in (Request, Check)}
+
+
+@dataclass(frozen=True)
+class Start:
+    """Which program an engine is, and where its start comes among the others."""
+
+    program: str = VLLM_SERVE
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What that program needs besides its launch."""
+    follows: Sequence[str] = ()
+    """The engines that had served by the time this one was launched."""
+    replaces: Sequence[str] = ()
+    """Those of them that had been stopped."""
+    takes_kv_from: str | None = None
+    """For the decoding side of a pair, the side that prefills."""
 
 
 @dataclass(frozen=True)
 class Scenario:
     engines: Mapping[str, Launch]
-    """By name, in the order of their starts. All serve before the first step."""
+    """By name, in the order of their starts."""
     steps: tuple[Step, ...] = ()
     ray_nodes: Mapping[str, int] = field(default_factory=dict)
     """The size of the Ray cluster of each engine that has one."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """By their paths in the evidence folder."""
     deadlines: Deadlines | None = None
+    starts: Mapping[str, Start] = field(default_factory=dict)
+    """An engine without one is a `vllm serve` that waits for no other."""
+
+    def start_of(self, engine: str) -> Start:
+        return self.starts.get(engine, Start())
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The names of each producer and its consumer."""
+        return [(start.takes_kv_from, name) for name, start in self.starts.items() if start.takes_kv_from]
 
     @property
     def launch(self) -> Launch:
-        """Of a scenario with one engine."""
+        """The launch of a scenario with one engine."""
         [launch] = self.engines.values()
         return launch
 
     @property
     def nodes(self) -> int | None:
-        """Of a scenario with one engine."""
+        """The size of the Ray cluster of a scenario with one engine."""
         return next(iter(self.ray_nodes.values()), None)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "engines": {name: launch.to_json() for name, launch in self.engines.items()},
-            "steps": [{"kind": type(step).__name__, **vars(step)} for step in self.steps],
+            "starts": {name: asdict(self.start_of(name)) for name in self.engines},
+            "steps": [step_to_json(step) for step in self.steps],
             "ray_nodes": self.ray_nodes,
             "files": list(self.files),
             "deadlines": self.deadlines and asdict(self.deadlines),
         }
+
+
+def step_to_json(step: Step) -> dict[str, Any]:
+    return {"kind": type(step).__name__, **vars(step)}
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -120,4 +151,14 @@ def scenario_from_json(data: Mapping[str, Any], files: Mapping[str, bytes]) -> S
         data["ray_nodes"],
         files,
         data["deadlines"] and Deadlines(**data["deadlines"]),
+        {
+            name: Start(**start)
+            for name, start in (data.get("starts") or _implied_starts(data["engines"])).items()
+        },
     )
+
+
+def _implied_starts(engines: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """A scenario that stores no starts marks a script in its launch, and a pair by its engines' names."""
+    starts = {name: {"program": "script"} for name, launch in engines.items() if "is_script" in launch}
+    return starts | ({"consumer": {"takes_kv_from": "producer"}} if "consumer" in engines else {})

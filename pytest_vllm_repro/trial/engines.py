@@ -4,45 +4,24 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.clusters.cluster import CPU_NOTE, Cluster, NoCluster
 from pytest_vllm_repro.clusters.private import PrivateCluster
 from pytest_vllm_repro.engine.engine import Engine
-from pytest_vllm_repro.engine.model_checks import prepare_model
-from pytest_vllm_repro.engine.program import Program
-from pytest_vllm_repro.engine.script import Script
+from pytest_vllm_repro.engine.program import Place, Program, equal_share
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
-from pytest_vllm_repro.engine.values import note_values_read
-from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.process.environment import merge
 from pytest_vllm_repro.process.launcher import Command, Launcher
 from pytest_vllm_repro.process.warm.fork_servers import cold_children
-from pytest_vllm_repro.scenario.given_files import named_paths
-from pytest_vllm_repro.scenario.launch import Deadlines, Launch
-from pytest_vllm_repro.scenario.sizes import device_count
+from pytest_vllm_repro.scenario.launch import Deadlines
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
 Devices = Sequence[Device] | None
-
-_BACKEND_FLAGS = ("distributed_executor_backend", "data_parallel_backend")
-
-
-def _require_own_vllm(build: Build) -> None:
-    """Before 3.11, `python -m` takes a `vllm` folder in the working directory for the build's."""
-    shadow = Path("vllm", "__init__.py")
-    is_old = tuple(map(int, build.python_version.split(".")[:2])) < (3, 11)
-    if is_old and not build.image and shadow.exists() and (build.site_packages / shadow).exists():
-        raise Blocked(
-            f"Python {build.python_version} would import {shadow.parent.absolute()} in place of "
-            f"{build.spec.label}. Run pytest from another folder."
-        )
 
 
 class TrialEngines:
@@ -64,64 +43,43 @@ class TrialEngines:
         self._reuses_cluster = False
 
     def serve(self, program: Program, cluster: Cluster | None = None, name: str | None = None) -> Engine:
-        """Start an engine, and return it once it serves."""
+        """Start a program, and return it once it serves, or has ended well if it is meant to end."""
         if cluster is not None and cluster not in self.clusters:
             raise BadInput(f"cluster={cluster!r}: give what vllm_cluster(nodes=N) returned in this test")
-        if cluster is None and any(program.launch.value(flag) == "ray" for flag in _BACKEND_FLAGS):
+        if cluster is None and program.needs_ray:
             # vLLM would otherwise join the user's own Ray, or start a head that calls outside addresses.
             cluster = self.cluster(1)
-        server = self._start(program, name or f"engine-{len(self.servers) + 1}", cluster, None)
+        server = self._start(program, name or f"{program.folder_name}-{len(self.servers) + 1}", cluster, None)
         server.wait_until_ready()
-        if cluster is not None and not cluster.runs_workers():
+        if cluster is not None and not server.stopped and not cluster.runs_workers():
             raise Blocked(
                 "the engine serves, but not through Ray: no worker runs on the cluster, so the test missed "
                 "its path. Look in the log for the executor that this build chose."
             )
         return Engine(server)
 
-    def run_script(self, script: Script) -> str:
-        """Run a script, and return its output once it has ended well."""
-        # As in `serve`: it must neither join the user's own Ray nor start a head of its own.
-        cluster = (self.clusters or [self.cluster(1)])[-1] if "ray" in script.file.words else None
-        if self.launcher.fork_servers and script.file.why_not_warm:
-            self.notes.append(f"started cold: {script.file.why_not_warm}")
-        for model in script.models.values():
-            # A script's options are not known, so it may well ask for no images or sounds.
-            prepare_model(Launch(model, flags={"language_model_only": True}), self.launcher)
-        if script.file.checks_values:
-            note_values_read()
-        self.given_paths |= dict.fromkeys(map(str, script.file.helpers), ".*")
-        name, may_fork = f"script-{len(self.servers) + 1}", not script.file.why_not_warm
-        server = self._start(script, name, cluster, None, may_fork=may_fork)
-        server.wait_until_ready()
-        return Engine(server).log
-
     def start_peers(self, programs: Mapping[str, Program]) -> list[Server]:
         """Launch engines that serve only once all are up. Each gets an equal share of the devices."""
         return [
-            self._start(program, name, None, self._share(rank, len(programs)))
+            self._start(program, name, None, equal_share(self.launcher.lease.devices, rank, len(programs)))
             for rank, (name, program) in enumerate(programs.items())
         ]
 
-    def _start(
-        self,
-        program: Program,
-        name: str,
-        cluster: Cluster | None,
-        devices: Devices,
-        *,
-        may_fork: bool = True,
-    ) -> Server:
-        _require_own_vllm(self.launcher.build)
-        prepare_model(program.launch, self.launcher)
+    def _start(self, program: Program, name: str, cluster: Cluster | None, devices: Devices) -> Server:
+        program.prepare(self.launcher)
         command, port = self.command(program, name, cluster, devices)
-        self.given_paths |= named_paths(program.launch)
-        running = self.launcher.start(command, may_fork=may_fork)
+        self.given_paths |= program.given_paths()
+        if self.launcher.fork_servers and program.why_not_warm:
+            self.notes.append(f"started cold: {program.why_not_warm}")
+        running = self.launcher.start(command, may_fork=not program.why_not_warm)
         server = Server(
             program, running, port, cluster or NoCluster(), self.first_fault, self.launcher, self.deadlines
         )
-        server.follows = [earlier.running.command.name for earlier in self.servers if earlier.has_served]
-        server.replaces = [earlier.running.command.name for earlier in self.servers if earlier.stopped]
+        server.start = replace(
+            server.start,
+            follows=[earlier.name for earlier in self.servers if earlier.has_served],
+            replaces=[earlier.name for earlier in self.servers if earlier.stopped],
+        )
         self.servers.append(server)
         if self.launcher.simulation:
             self.launcher.simulation.watch_for_gaps(self.first_fault, lambda: server.stopped)
@@ -131,26 +89,14 @@ class TrialEngines:
         self, program: Program, name: str, cluster: Cluster | None, devices: Devices
     ) -> tuple[Command, int]:
         """Return the engine's command and its HTTP port."""
-        launcher, launch = self.launcher, program.launch
-        devices = devices or self._share_of_node(launch)
-        [port] = reserve_ports(launcher.lease)
-        defaults: dict[str, Any] = {"host": "127.0.0.1", "port": port}
-        if cluster is not None:
-            defaults["distributed_executor_backend"] = "ray"
-        if launch.sets("nnodes"):
-            defaults["master_port"] = self._master_port
-        plays_nodes = launch.sets("nnodes") or (cluster is not None and len(cluster.running) > 1)
-        if plays_nodes and devices[0].vendor != "cpu":
-            # vLLM drops it across real nodes. Here it would see one host, and reach for GPUs of other nodes.
-            defaults["disable_custom_all_reduce"] = True
-        env = merge(
-            cpu.for_workers(launcher.lease.env(devices), device_count(launch.options)),
-            program.env(launcher.build.platform),
-            cluster.engine_env() if cluster else {},
-            dict(launch.env),
+        launcher, lease = self.launcher, self.launcher.lease
+        devices, [port] = devices or program.share_of(lease.devices), reserve_ports(lease)
+        folder, platform = launcher.folder / name, launcher.build.platform
+        module, args, env = program.invocation(
+            Place(folder, port, self._peer_port, devices, lease.env(devices), platform, cluster)
         )
-        args = program.args(launcher.folder / name / "model", devices, defaults)
-        return launcher.command(name, program.module, args, env), port
+        env = merge(env, cluster.engine_env() if cluster else {}, dict(program.launch.env))
+        return launcher.command(name, module, args, env), port
 
     def cluster(self, nodes: int) -> Cluster:
         name = f"ray-{len(self.clusters) + 1}"
@@ -248,20 +194,5 @@ class TrialEngines:
             self.launcher.lease.release()
 
     @cached_property
-    def _master_port(self) -> int:
+    def _peer_port(self) -> int:
         return reserve_ports(self.launcher.lease)[0]
-
-    def _share_of_node(self, launch: Launch) -> Sequence[Device]:
-        """With `--nnodes`, each engine plays one node and gets that node's part of the devices."""
-        devices = self.launcher.lease.devices
-        nodes, rank = launch.value("nnodes") or "1", launch.value("node_rank") or "0"
-        if not (nodes.isdigit() and rank.isdigit() and int(rank) < int(nodes) <= len(devices)):
-            raise BadInput(
-                f"nnodes={nodes}, node_rank={rank} does not fit {len(devices)} leased device(s); "
-                "the gpu marker's count is the total over all nodes"
-            )
-        return self._share(int(rank), int(nodes))
-
-    def _share(self, rank: int, of: int) -> Sequence[Device]:
-        size = len(self.launcher.lease.devices) // of
-        return self.launcher.lease.devices[rank * size : (rank + 1) * size]

@@ -10,7 +10,7 @@ from pytest_vllm_repro.checks.garbage import assert_no_garbage
 from pytest_vllm_repro.checks.leak import assert_memory_released, assert_no_leak
 from pytest_vllm_repro.checks.load import Load
 from pytest_vllm_repro.engine.engine import Engine
-from pytest_vllm_repro.engine.vllm_serve import VllmServe
+from pytest_vllm_repro.engine.programs import program_of
 from pytest_vllm_repro.guest.replay import player
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.scenario.given_files import with_texts
@@ -67,7 +67,7 @@ def _replay(scenario: Scenario, trial_engines: TrialEngines, refusals: list[int]
         launch = replace(launch, env=env)
         launch.learn_secrets()
         cluster = trial_engines.cluster(scenario.ray_nodes[name]) if name in scenario.ray_nodes else None
-        engines[name] = trial_engines.serve(VllmServe(launch), cluster, name)
+        engines[name] = trial_engines.serve(program_of(launch, scenario.start_of(name)), cluster, name)
 
     def perform(step: player.Step) -> player.Reply | None:
         engine = engines[step["engine"]]

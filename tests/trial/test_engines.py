@@ -4,8 +4,8 @@ import pytest
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.engine.model_checks import require_own_vllm
 from pytest_vllm_repro.support.errors import Blocked
-from pytest_vllm_repro.trial.engines import _require_own_vllm
 
 
 def test_a_folder_that_would_shadow_the_build_blocks_the_trial(tmp_path, monkeypatch):
@@ -16,6 +16,6 @@ def test_a_folder_that_would_shadow_the_build_blocks_the_trial(tmp_path, monkeyp
     for folder in (tmp_path, old.site_packages, replace(old, python_version="3.11").site_packages):
         (folder / "vllm").mkdir(parents=True)
         (folder / "vllm/__init__.py").touch()
-    _require_own_vllm(replace(old, python_version="3.11"))
+    require_own_vllm(replace(old, python_version="3.11"))
     with pytest.raises(Blocked, match="Run pytest from another folder"):
-        _require_own_vllm(old)
+        require_own_vllm(old)

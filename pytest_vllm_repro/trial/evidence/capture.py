@@ -32,7 +32,7 @@ def learn_secrets_sent(engines: TrialEngines) -> None:
 
 
 def capture_scenario(engines: TrialEngines, given: GivenFiles) -> Scenario:
-    servers = {server.running.command.name: server for server in engines.servers}
+    servers = {server.name: server for server in engines.servers}
     given.add(engines.given_paths)
     uploads: dict[str, bytes] = {}
     steps = [step for server in servers.values() for step in _steps(server, engines, given, uploads)]
@@ -44,6 +44,7 @@ def capture_scenario(engines: TrialEngines, given: GivenFiles) -> Scenario:
         {name: server.watch.cluster.nodes for name, server in servers.items() if server.watch.cluster.nodes},
         given.contents | uploads,
         engines.deadlines,
+        {name: server.start for name, server in servers.items()},
     )
 
 
@@ -69,7 +70,7 @@ def _numbered(steps: list[Step]) -> list[Step]:
 
 def _steps(server: Server, engines: TrialEngines, given: GivenFiles, uploads: dict[str, bytes]) -> list[Step]:
     """A check stands for the requests that it sent. Those of earlier tests are sent, but not judged."""
-    name, since = server.running.command.name, engines.test_began
+    name, since = server.name, engines.test_began
     checks = [check for check in server.checks if check.sent >= since]
     steps: list[Step] = [*checks]
     for index, exchange in enumerate(server.client.recording.exchanges(), 1):
@@ -96,7 +97,7 @@ def _steps(server: Server, engines: TrialEngines, given: GivenFiles, uploads: di
                 sent=exchange.sent,
                 ended=exchange.ended,
                 leaves_after=(exchange.stream.events if exchange.stream else 0) if has_left else None,
-                follows=exchange.headers.get("x-request-id") if name == "consumer" else None,
+                follows=exchange.headers.get("x-request-id") if server.start.takes_kv_from else None,
                 status=None if exchange.closed_by == "engine" else exchange.outcome,
                 in_stream=exchange.outcome != exchange.status,
                 blamed=exchange.sent >= since and exchange is engines.blamed,

@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from pytest_vllm_repro.engine.script import RUNNER_DIR
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
 from pytest_vllm_repro.guest.replay.player import EVIDENCE
@@ -56,7 +55,7 @@ def _write_engines(folder: Path, trial: Trial, engines: TrialEngines) -> None:
     if engines.servers:
         _write_replay(folder, trial, engines)
     for server in engines.servers:
-        _write_server(folder / server.running.command.name, server, engines.launcher.folder)
+        _write_server(folder / server.name, server, engines.launcher.folder)
     for cluster in engines.clusters:
         for node in cluster.running:
             _copy_log(node.log, folder / cluster.name / node.log.name)
@@ -80,10 +79,10 @@ def _write_replay(folder: Path, trial: Trial, engines: TrialEngines) -> None:
         folder / "repro.sh", repro_script(scenario, trial, engines, given, runs_test=bool(plan["test"]))
     )
     (folder / "repro.sh").chmod(0o755)
-    if any(launch.is_script for launch in scenario.engines.values()):
-        write_files(folder, {f"runner/{each.name}": each.read_bytes() for each in RUNNER_DIR.glob("*.py")})
     commands = []
     for server in engines.servers:
+        for name, source in server.program.own_files().items():
+            write_files(folder, {f"{name}/{file.name}": file.read_bytes() for file in source.glob("*.py")})
         env = given.pointing_at_copies(public_variables(server.program.launch.env))
         settings = [f"{name}={shlex.quote(value.replace(f'{EVIDENCE}/', ''))}" for name, value in env.items()]
         commands.append(" ".join([*settings, command_line(server, engines.launcher.folder, given)]))
@@ -91,10 +90,10 @@ def _write_replay(folder: Path, trial: Trial, engines: TrialEngines) -> None:
 
 
 def command_line(server: Server, launcher_folder: Path, given: GivenFiles | None = None) -> str:
-    """The engine's command, to be run in the evidence folder."""
-    words = redact_words(server.running.command.args[server.program.launch.is_script :])
+    """Return the engine's command, to be run in the evidence folder."""
+    words = redact_words(server.program.as_typed(server.running.command.args))
     words = [word.replace(f"{EVIDENCE}/", "") for word in given.pointing_at_copies(words)] if given else words
-    return shlex.join([server.program.title, *(word.removeprefix(f"{launcher_folder}/") for word in words)])
+    return shlex.join(word.removeprefix(f"{launcher_folder}/") for word in words)
 
 
 def _write_server(folder: Path, server: Server, launcher_folder: Path) -> None:
@@ -147,7 +146,7 @@ def _exchange_json(exchange: Exchange) -> dict[str, Any]:
 
 
 def _copy_log(source: Path, target: Path) -> None:
-    """Chunks end at line ends, so no secret is cut in two."""
+    """Copy a log without its secrets. Chunks end at line ends, so no secret is cut in two."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as reader, target.open("wb") as writer:
         end = source.stat().st_size  # A live engine can write faster than this copies.

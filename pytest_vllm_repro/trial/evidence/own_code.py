@@ -19,7 +19,7 @@ class NotReplayable(Exception):
 
 
 def own_code(trial: Trial, engines: TrialEngines) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """What `replay/body.py` needs to know, and the file that it runs."""
+    """Return what `replay/body.py` needs to know, and the file that it runs."""
     plan, fault = trial.plan, trial.judgement.fault
     name = plan.test.partition("::")[2].partition("[")[0]
     try:
@@ -34,7 +34,7 @@ def own_code(trial: Trial, engines: TrialEngines) -> tuple[dict[str, Any], dict[
         raise NotReplayable(
             f"only the test's own code can tell, and it needs {', '.join(lacking)} from pytest"
         )
-    if any(not server.running.command.name.startswith("engine-") for server in engines.servers):
+    if any(server.start.takes_kv_from or not server.program.takes_vllm_options for server in engines.servers):
         raise NotReplayable("only the test's own code can tell, and it needs fixtures from pytest")
     innermost = traceback.extract_tb(trial.ending.__traceback__)[-1:] if trial.ending else []
     described = {

@@ -10,7 +10,6 @@ from pytest_vllm_repro.support.redact import REDACTED
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.evidence.own_code import NotReplayable, own_code
 from pytest_vllm_repro.trial.evidence.plugin_copy import PLUGIN_COPY, plugin_copy
-from pytest_vllm_repro.trial.pair.connectors import SIDES
 from pytest_vllm_repro.trial.trial import Trial
 from pytest_vllm_repro.verdict.faults import FaultKind
 from pytest_vllm_repro.verdict.judge import Verdict
@@ -25,20 +24,17 @@ def replay_plan(
     """Return the contents of `plan.json`, and the files that the replay needs."""
     files = {PLUGIN_COPY: plugin_copy()}
     described = {
-        server.running.command.name: {
+        server.name: {
             "port": server.client.port,
             "signs": given.pointing_at_copies(server.signs.to_json()),
             "headers": dict.fromkeys(server.client.headers, f"Bearer {REDACTED}"),
-            "is_side": server.running.command.name in SIDES,
             "is_container": engines.launcher.build.image is not None,
-            "follows": server.follows,
-            "replaces": server.replaces,
             "cluster": _cluster(server, engines),
         }
         for server in engines.servers
     }
     omissions, test = omissions_of(scenario, trial, engines), None
-    if len({launch.is_script for launch in scenario.engines.values()}) > 1:
+    if len({server.signs.runs_to_an_end for server in engines.servers}) > 1:
         omissions.append("it does not keep the order of a script and a server's requests")
     bug, verdict, fault = trial.plan.role.bug, trial.judgement.verdict, trial.judgement.fault
     engine_failed = fault is not None and fault.kind in (FaultKind.CRASH, FaultKind.HANG)
@@ -64,7 +60,7 @@ def replay_plan(
         # A trigger's evidence is about its bug alone.
         "any_failure_counts": verdict is Verdict.CLEAN and trial.plan.role.name != "trigger",
         "omissions": omissions,
-        "when_clean": _when_clean(scenario, runs_test=runs_test),
+        "when_clean": _when_clean(engines, runs_test=runs_test),
     }
     return plan, files
 
@@ -85,8 +81,8 @@ def _cluster(server: Server, engines: TrialEngines) -> tuple[str, list[str]]:
     return (cluster.name, [node.command.name for node in cluster.running]) if cluster else ("no-ray", [])
 
 
-def _when_clean(scenario: Scenario, *, runs_test: bool) -> str:
-    if all(launch.is_script for launch in scenario.engines.values()):
+def _when_clean(engines: TrialEngines, *, runs_test: bool) -> str:
+    if all(server.signs.runs_to_an_end for server in engines.servers):
         return "the script ended with status 0"
     if runs_test:
         return "the test passed, and the engine is still alive"

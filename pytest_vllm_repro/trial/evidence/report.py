@@ -34,8 +34,8 @@ def issue_report(scenario: Scenario, trial: Trial, engines: TrialEngines, comman
         "### Command",
         *(_block("sh", command) for command in commands),
     ]
-    for launch in scenario.engines.values():
-        if launch.is_script and (text := scenario.files.get(str(launch.model).removeprefix(f"{EVIDENCE}/"))):
+    for source in filter(None, (server.program.source() for server in engines.servers)):
+        if text := scenario.files.get(f"files/{source.name}"):
             lines += ["### Script", _block("python", text.decode(errors="replace").strip())]
     generated = [
         launch.model for launch in scenario.engines.values() if isinstance(launch.model, GeneratedModel)
@@ -48,7 +48,7 @@ def issue_report(scenario: Scenario, trial: Trial, engines: TrialEngines, comman
         suspects = [request for request in requests if request.blamed]
         suspects += [request for request in requests if fault and (request.status or 500) >= 500][-1:]
         shown = [*suspects, requests[-1]][0]
-        server = next(server for server in engines.servers if server.running.command.name == shown.engine)
+        server = next(server for server in engines.servers if server.name == shown.engine)
         lines += ["### Request", _block("sh", _curl(shown, server))]
         if len(requests) > 1:
             lines.append(

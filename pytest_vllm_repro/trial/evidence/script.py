@@ -13,7 +13,6 @@ from pytest_vllm_repro.builds.build import Image
 from pytest_vllm_repro.builds.container_engine import NO_GPUS, SHARING, mount
 from pytest_vllm_repro.builds.installer.extras import image_target
 from pytest_vllm_repro.clusters.private import BOOTSTRAP_CONFIG, STARTED
-from pytest_vllm_repro.engine.script import RUNNER_DIR
 from pytest_vllm_repro.guest.replay.player import EVIDENCE
 from pytest_vllm_repro.process.container.devices import KFD, UNFILTERED
 from pytest_vllm_repro.process.container.files import needed_paths, working_directory
@@ -91,9 +90,11 @@ class _Shell:
             if cluster.plugin:
                 self._places[str(cluster.plugin)] = f'"$HERE"/{cluster.name}/plugin'
             self._places[str(cluster.folder)] = f'"$WORK"/{cluster.name}'
-        for name in (server.running.command.name for server in engines.servers):
-            self._places[f"{engines.launcher.folder}/{name}/progress"] = f'"$WORK"/{name}'
-        self._places[str(RUNNER_DIR)] = '"$HERE"/runner'
+        for server in engines.servers:
+            self._places[f"{engines.launcher.folder}/{server.name}/progress"] = f'"$WORK"/{server.name}'
+            self._places |= {
+                str(source): f'"$HERE"/{name}' for name, source in server.program.own_files().items()
+            }
         self._places[str(engines.launcher.folder)] = '"$HERE"'
         self._launcher = engines.launcher
         if engines.launcher.extras:

@@ -39,6 +39,7 @@ def start_pair(
     launches = {side: side_launch(launch, side, connector_name, connector, transfer) for side in SIDES}
     # NCCL's connectors wait for their peer at start-up, so both are launched before either is awaited.
     servers = engines.start_peers({side: VllmServe(its_launch) for side, its_launch in launches.items()})
+    servers[1].start = replace(servers[1].start, takes_kv_from=servers[0].name)
     pair = Pair(servers[0], servers[1], connector)
     lease.on_release.callback(pair._close)
     for server in servers:

@@ -9,7 +9,6 @@ from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.clusters.cluster import Cluster, NoCluster
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.program import Program
-from pytest_vllm_repro.engine.script import Script
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.hardware.leases.lease import acquire
 from pytest_vllm_repro.hardware.requirement import Requirement
@@ -88,13 +87,12 @@ class PreflightEngines(TrialEngines):
         return NoCluster()
 
     def serve(self, program: Program, cluster: Cluster | None = None, name: str | None = None) -> Engine:
+        if not program.takes_vllm_options:
+            raise Unavailable(f"a {program.folder_name} has no command line to check")
         self._check(program, name or f"engine-{len(self.commands) + 1}", cluster)
         if program.signs.health_path:
             raise PreflightOver(None)
         return _UnstartedEngine()
-
-    def run_script(self, script: Script) -> NoReturn:
-        raise Unavailable("a script has no command line to check")
 
     def start_peers(self, programs: Mapping[str, Program]) -> NoReturn:
         for name, program in programs.items():

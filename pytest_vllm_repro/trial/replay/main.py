@@ -35,11 +35,22 @@ class _RecordedBug:
 
 class ReplayedTrial:
     def __init__(
-        self, plan: Mapping[str, Any], folders: Folders, conditions: Conditions, python: str
+        self,
+        plan: Mapping[str, Any],
+        starts: Mapping[str, Any],
+        folders: Folders,
+        conditions: Conditions,
+        python: str,
     ) -> None:
         self._plan, self._folders, self._python = plan, folders, python
         self._first_fault = FirstFault()
-        self._conditions = conditions
+        self._starts, self._conditions = starts, conditions
+        self._paired = {
+            side
+            for name, start in starts.items()
+            if start["takes_kv_from"]
+            for side in (name, start["takes_kv_from"])
+        }
         self._engines: dict[str, ReplayedEngine] = {}
         self._met_server_error = False
         self.omissions: list[str] = list(plan["omissions"])
@@ -101,9 +112,9 @@ class ReplayedTrial:
     def _start_in_order(self, steps: list[Step]) -> Iterator[ReplayedEngine]:
         """Launch each engine as the test did. First, those that it replaces get their `steps` and stop."""
         for own_name, described in self._plan["engines"].items():
-            for name in described["follows"]:
+            for name in self._starts[own_name]["follows"]:
                 self._engines[name].wait_until_ready()
-            replaced = [self._engines[name] for name in described["replaces"]]
+            replaced = [self._engines[name] for name in self._starts[own_name]["replaces"]]
             for earlier in (earlier for earlier in replaced if not earlier.stopped):
                 count = max(
                     (at + 1 for at, step in enumerate(steps) if step["engine"] == earlier.name), default=0
@@ -115,7 +126,7 @@ class ReplayedTrial:
             engine = self._engines[own_name] = ReplayedEngine(
                 own_name, described, self._folders, self._first_fault, self._conditions
             )
-            if described["is_side"]:
+            if own_name in self._paired:
                 engine.probes = []
             yield engine
         for engine in self._engines.values():
@@ -125,7 +136,7 @@ class ReplayedTrial:
             engine.watch.phase = "start"
 
     def _sides(self) -> list[ReplayedEngine]:
-        return [engine for engine in self._engines.values() if self._plan["engines"][engine.name]["is_side"]]
+        return [engine for engine in self._engines.values() if engine.name in self._paired]
 
     def _perform(self, step: Step) -> Reply | None:
         reply = perform(self._engines[step["engine"]], step)
@@ -188,10 +199,12 @@ def exit_status(judgement: Judgement, plan: Mapping[str, Any]) -> tuple[int, str
 def main(evidence: str, work: str, logs: str, python: str, start: str, hang: str) -> int:
     folders = Folders(Path(evidence), Path(work), Path(logs))
     plan = json.loads((folders.evidence / "replay" / "plan.json").read_bytes())
-    steps = json.loads((folders.evidence / "scenario.json").read_bytes())["steps"]
+    scenario = json.loads((folders.evidence / "scenario.json").read_bytes())
     on_cpu = plan["platform"] == "cpu" or "SIMULATED_CARD" in os.environ
-    replay = ReplayedTrial(plan, folders, Conditions(float(start), float(hang), on_cpu), python)
-    judgement = replay.run(steps)
+    replay = ReplayedTrial(
+        plan, scenario["starts"], folders, Conditions(float(start), float(hang), on_cpu), python
+    )
+    judgement = replay.run(scenario["steps"])
     status, meaning = exit_status(judgement, plan | {"omissions": replay.omissions})
     if cause := judgement.fault and judgement.fault.cause:
         print(*(f"    {frame}" for frame in cause.frames[-_FRAMES_SHOWN:]), sep="\n")
