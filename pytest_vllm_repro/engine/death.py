@@ -45,20 +45,25 @@ class DeathWatch:
         name, log = self._running.command.name, self._running.log
         reading = self._settled_reading()
         first = self._first_exit()
-        if first is not None and self._came_from_outside(first, reading.cause):
+        stated = reading.cause or self._cause_in_last_words(first)
+        if first is not None and self._came_from_outside(first, stated):
             summary = (
                 f"{_describe(first, self._signs.root)}, and the log gives no reason: something outside "
                 f"{name} ended it, such as the kernel's OOM killer or a job scheduler"
             )
             return Fault(FaultKind.INTERFERENCE, summary, phase, log=log)
-        cause = reading.cause or _fatal_signal(first)
+        cause = stated or _fatal_signal(first)
         if cause is None or (phase == "serving" and (cause.process or "").startswith("EngineCore")):
             cause = self._cluster.worker_cause() or cause
         if cause is None and (killed := self._cluster.killed_worker()):
             return Fault(FaultKind.INTERFERENCE, killed, phase, log=log)
         if reading.rejected and cause:
             return Fault(
-                FaultKind.REJECTED, f"vLLM rejected the command line: {cause.message}", phase, cause, log
+                FaultKind.REJECTED,
+                f"{self._signs.title} rejected the command line: {cause.message}",
+                phase,
+                cause,
+                log,
             )
         when = "at start-up" if phase == "start" else "while serving"
         why = cause or "its log names no cause" + (f"; {_describe(first, self._signs.root)}" if first else "")
@@ -70,6 +75,15 @@ class DeathWatch:
             log,
             engine=name,
             reasons=reading.reasons,
+        )
+
+    def _cause_in_last_words(self, end: Exit | None) -> Cause | None:
+        if not (self._signs.last_words_are_cause and (found := self._last_words)):
+            return None
+        line = found.string[found.string.rfind(b"\n", 0, found.start()) + 1 :].partition(b"\n")[0]
+        signalled = _fatal_signal(end)
+        return Cause(
+            signalled.exception if signalled else "SystemExit", line.decode(errors="replace").strip()
         )
 
     def _first_exit(self) -> Exit | None:

@@ -1,5 +1,6 @@
 """The programs that a scenario can name."""
 
+from pytest_vllm_repro.engine.executable import Executable
 from pytest_vllm_repro.engine.program import Program
 from pytest_vllm_repro.engine.script import Script
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
@@ -7,7 +8,7 @@ from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import Start
 from pytest_vllm_repro.support.errors import BadInput
 
-_PROGRAMS = (VllmServe, Script)
+_PROGRAMS = (VllmServe, Script, Executable)
 
 
 def program_type(start: Start) -> type[Program]:

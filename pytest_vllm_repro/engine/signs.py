@@ -6,6 +6,7 @@ import io
 import json
 import re
 import wave
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,6 +14,7 @@ from pytest_vllm_repro.engine import vllm_signs
 from pytest_vllm_repro.engine.vllm_signs import Progress
 from pytest_vllm_repro.facts import failures
 from pytest_vllm_repro.guest.replay.player import OWN_MODEL, Reply, Step
+from pytest_vllm_repro.guest.replay.rules import metric_samples
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ class Signs:
     """The path that answers 200 once it is ready, or None for a program that takes no requests."""
     runs_to_an_end: ClassVar[bool] = False
     """Whether it is meant to exit. A server's exit is a death."""
+    title: ClassVar[str] = "vLLM"
+    first_step: ClassVar[str] = "importing vLLM"
+    """What it is doing until its log shows another step of the start."""
+    counters_advice: ClassVar[str] = ""
+    """How to make its `/metrics` show progress."""
+    last_words_are_cause: ClassVar[bool] = False
+    """Whether their line is the root cause, where the log has no traceback."""
 
     @property
     def root(self) -> str:
@@ -75,6 +84,9 @@ class Signs:
 class VllmSigns(Signs):
     root = "the API server"
     last_words = _LAST_WORDS
+    counters_advice = (
+        f"remove any --disable-log-stats, so that it has {' and '.join(vllm_signs.TOKEN_COUNTERS)}"
+    )
 
     def is_vital(self, child: Exit) -> bool:
         return vllm_signs.is_vital(child)
@@ -112,6 +124,32 @@ class ScriptSigns(Signs):
 
     def is_vital(self, child: Exit) -> bool:
         return vllm_signs.is_vital_to_script(child)
+
+
+@dataclass(frozen=True)
+class GivenSigns(Signs):
+    """The signs that a test states for a program of its own."""
+
+    probe: Mapping[str, Any] | None = None
+    counters: Sequence[str] = ()
+    fatal: str | None = None
+    title, first_step, last_words_are_cause = "the program", "starting", True
+    counters_advice = "name some that it exports in counters="
+
+    @property
+    def root(self) -> str:
+        return self.title
+
+    @property
+    def last_words(self) -> re.Pattern[bytes] | None:
+        return re.compile(self.fatal.encode(), re.MULTILINE) if self.fatal else None
+
+    def probes(self) -> list[Step]:
+        return [self.probe or {"path": "/v1/completions", "body": COMPLETION}]
+
+    def progress_in(self, metrics: str) -> Progress | None:
+        samples = [value for name in self.counters for value in metric_samples(metrics, name)]
+        return Progress(sum(samples)) if samples else None
 
 
 def signs_from_json(data: dict[str, Any]) -> Signs:

@@ -44,11 +44,12 @@ class Watch:
         first: FirstFault,
         conditions: Conditions,
     ) -> None:
-        self._running = running
+        self._signs, self._running = signs, running
         self.cluster = cluster
         self._first_fault = first
         self._conditions = conditions
         self._start, self._start_advanced_at = StartWatch(running.log), time.monotonic()
+        self._start.step = signs.first_step
         self._serving_since = float("inf")
         self._stall: StallWatch | None = None
         self._compile = compiling.CompileWatch(
@@ -206,8 +207,8 @@ class Watch:
         if self._stall is not None and not self._stall.counts_tokens:
             return self._interference(
                 f"a request took over {self._conditions.hang_seconds:g} s, and without token counters in "
-                f"/metrics ({', '.join(TOKEN_COUNTERS)}) a hang looks like a long generation; remove any "
-                "--disable-log-stats, or raise --vllm-hang-timeout"
+                f"/metrics a hang looks like a long generation; {self._signs.counters_advice}, "
+                "or raise --vllm-hang-timeout"
             )
         return Fault(FaultKind.HANG, summary, self.phase, log=self._running.log)
 

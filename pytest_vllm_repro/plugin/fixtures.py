@@ -97,6 +97,17 @@ def vllm_script(
 
 
 @pytest.fixture
+def vllm_program(_vllm_trial: Trial) -> Callable[..., Engine]:
+    """`vllm_program(*command, model=, health=, probe=, counters=, fatal=, env=)` starts a server of yours."""
+    from pytest_vllm_repro.engine.executable import Executable
+
+    def start(*command: object, **signs: Any) -> Engine:
+        return _vllm_trial.engines.serve(Executable.given(*command, **signs))
+
+    return start
+
+
+@pytest.fixture
 def vllm_pair(_vllm_trial: Trial) -> Callable[..., Pair]:
     """`vllm_pair(model, *args, connector=, transfer=None, env=None, **flags)`: prefill and decode engines."""
     from pytest_vllm_repro.scenario.launch import describe_launch

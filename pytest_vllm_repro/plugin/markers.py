@@ -25,7 +25,7 @@ from pytest_vllm_repro.verdict.bug import Bug, Releases, parse_releases
 T = TypeVar("T")
 
 _ANY_ONE_DEVICE = Requirement(cpu=True)
-_STARTERS = frozenset({"vllm_serve", "vllm_pair", "vllm_compare", "vllm_script"})
+_STARTERS = frozenset({"vllm_serve", "vllm_pair", "vllm_compare", "vllm_script", "vllm_program"})
 PLAN = pytest.StashKey[Plan]()
 
 

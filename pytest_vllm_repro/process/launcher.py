@@ -33,7 +33,7 @@ _said: set[str] = set()
 
 @dataclass(frozen=True)
 class Command:
-    """One `python -m MODULE ARGS` of the build. `env` holds only what is set on purpose."""
+    """One `python -m MODULE ARGS` of the build, or with no module just ARGS. `env` is what was chosen."""
 
     name: str
     module: str
@@ -100,7 +100,7 @@ class Launcher:
         log = self.folder / f"{command.name}.log"
         log.touch()
         environment = self.environment(command)
-        argv = [str(self.build.python), "-m", command.module, *command.args]
+        argv = [*([str(self.build.python), "-m", command.module] if command.module else []), *command.args]
 
         def progress(text: str) -> None:
             self.progress(f"{self.build.spec.label}, {command.name}: {text}")

@@ -23,7 +23,7 @@ _GUEST_ENV = {"PYTHONPATH": str(GUEST_DIR / "preflight"), "PYTHONSAFEPATH": "1"}
 
 
 def ask(engines: TrialEngines, command: Command, question: str, *, may_fork: bool = True) -> Any:
-    """The questions are those of guest/preflight/vllm_repro_preflight.py."""
+    """Return the build's answer to one of the questions of guest/preflight/vllm_repro_preflight.py."""
     report = engines.launcher.folder / f"{command.name}.json"
     report.touch()  # A container sees only the paths that exist.
     args, env = [str(report), question, *command.args], merge(command.env, _GUEST_ENV)
@@ -44,7 +44,7 @@ def ask(engines: TrialEngines, command: Command, question: str, *, may_fork: boo
 
 
 def serve_flags(build: Build, packages: tuple[str, ...], lease: Callable[[], TrialEngines]) -> list[str]:
-    """The options of `vllm serve`. It takes an import of vLLM, so each build is asked once."""
+    """Return the options of `vllm serve`. It takes an import of vLLM, so each build is asked once."""
     cached = cache_dir() / "flags" / digest(build.id, packages)
     with suppress(OSError):
         return cached.read_text(encoding="utf-8").split()
@@ -58,9 +58,10 @@ def serve_flags(build: Build, packages: tuple[str, ...], lease: Callable[[], Tri
 
 
 def with_near_flags(fault: Fault, engines: TrialEngines, packages: tuple[str, ...]) -> Fault:
-    """For a command line that vLLM refused, adds what its unknown options may have been meant to be."""
+    """For a command line that vLLM refused, add what its unknown options may have been meant to be."""
     unknown = re.findall(r"(?<!\S)--[\w-]+", fault.summary.partition("unrecognized arguments:")[2])
-    if fault.kind is not FaultKind.REJECTED or not unknown:
+    is_vllms = all(server.program.takes_vllm_options for server in engines.servers)
+    if fault.kind is not FaultKind.REJECTED or not (unknown and is_vllms):
         return fault
     try:
         known = serve_flags(engines.launcher.build, packages, lambda: engines)

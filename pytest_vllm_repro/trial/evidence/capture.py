@@ -50,7 +50,8 @@ def capture_scenario(engines: TrialEngines, given: GivenFiles) -> Scenario:
 
 def _launch(original: Launch, given: GivenFiles) -> Launch:
     launch = Launch.from_json(given.pointing_at_copies(original.without_secrets().to_json()))
-    if (config := (launch.value("config") or "").removeprefix(f"{EVIDENCE}/")) in given.contents:
+    config = (launch.value("config") or "").removeprefix(f"{EVIDENCE}/")
+    if launch.config and config in given.contents:
         # It may name other files, which `repro.sh` finds from its own folder.
         options = with_texts(launch.config, lambda text: text.replace(f"{EVIDENCE}/", ""))
         given.contents[config] = yaml.safe_dump(options, sort_keys=False).encode()

@@ -116,13 +116,17 @@ class _Shell:
         lines = [
             f"start {command.name} env",
             *settings,
-            f'"$PYTHON" -m {command.module}',
+            f'"$PYTHON" -m {command.module}' if command.module else "",
         ]
         if image:
             lines[1:] = _image_run_lines(image, command, settings)
         for option in split_options(command.args, has_model=True):
             spelled = " ".join(map(self._quote, option.words))
-            lines[-1:] = [lines[-1], spelled] if option.name else [f"{lines[-1]} {spelled}"]
+            lines[-1:] = [lines[-1], spelled] if option.name else [f"{lines[-1]} {spelled}".lstrip()]
+        if not command.module:
+            program = self._quote(command.args[0])
+            lacking = f'{{ echo "Cannot tell: this host lacks the program" {program}; exit 2; }}'
+            lines[0] = f"command -v {program} >/dev/null || {lacking}\n{lines[0]}"
         return " \\\n    ".join(lines)
 
     def _value(self, name: str, value: str) -> str:
