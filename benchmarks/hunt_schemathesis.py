@@ -53,7 +53,9 @@ def relay_for(prober, causes):
                 if cause:
                     causes.setdefault(cause, request)
                 status, content = (
-                    (outcome.reply.status_code, outcome.reply.content) if outcome.reply else (500, b"{}")
+                    (outcome.reply.status or 500, outcome.reply.text.encode())
+                    if outcome.reply
+                    else (500, b"{}")
                 )
             with suppress(OSError):
                 self.send_response(status)

@@ -94,6 +94,16 @@ class WatchedServer:
                 self._give_up(broken_server(self.running.log))
             time.sleep(TICK)
 
+    def send(self, step: Step) -> Reply:
+        """Return the reply to a recorded request. Raise EngineFault if an engine dies or hangs meanwhile."""
+        reply = self._wait_for(in_thread(self._exchange, step)).result()
+        if reply.status is None and step.get("leaves_after") is None:
+            self._notice_death(NOTICE_DEATH_SECONDS)
+        elif (reply.status or 0) >= 500:
+            self._notice_death(0)
+        self.raise_any_fault()
+        return reply
+
     def prove_alive(self) -> None:
         """Raise EngineFault unless the engine generates now."""
         self.watch.look()

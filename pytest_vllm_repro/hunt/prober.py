@@ -4,22 +4,19 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-import httpx
-
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
-from pytest_vllm_repro.guest.replay.endpoint import Stream
-from pytest_vllm_repro.guest.replay.player import OWN_MODEL
-from pytest_vllm_repro.guest.replay.promises import assert_keeps_promises
+from pytest_vllm_repro.guest.replay.player import Reply, Step
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.hunt.coverage import Coverage, tally
 from pytest_vllm_repro.hunt.setups import OFFLINE
 from pytest_vllm_repro.logs.reader import read_log
 from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.scenario.launch import Launch
-from pytest_vllm_repro.scenario.scenario import Request, Scenario
+from pytest_vllm_repro.scenario.scenario import Request, Scenario, step_to_json
 from pytest_vllm_repro.support.signals import uninterrupted
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
+from pytest_vllm_repro.trial.playback import BadReply, send_step
 from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.result import Result
 from pytest_vllm_repro.trial.runner import judge_ending, run_once
@@ -44,8 +41,8 @@ class RequestEffect:
 
     fault: Fault | None = None
     """Only one that counts as a finding."""
-    reply: httpx.Response | None = None
-    """None if the engine is gone."""
+    reply: Reply | None = None
+    """None if the engine is gone, or if the reply broke a promise."""
 
 
 class Prober:
@@ -125,24 +122,20 @@ class Prober:
 
         return self._noted(run_once(self._trial(plan), start, known_bugs=self._known_bugs))
 
-    def _ask(self, request: Request, plan: Plan) -> tuple[Result | None, httpx.Response | None]:
+    def _ask(self, request: Request, plan: Plan) -> tuple[Result | None, Reply | None]:
         """A request that goes well gets no result, since the next one proves that the engine lives."""
         assert self.engine
         self.requests += 1
         self.history.append(request)
-        trial, reply = self._trial(plan), None
+        trial = self._trial(plan)
         try:
-            reply = _post(self.engine, request)
-            if reply.is_client_error:
-                self.history.pop()
-            elif reply.status_code != _NOT_IMPLEMENTED and reply.is_server_error:
-                reply.raise_for_status()
-            elif error_event := Stream(200, content=reply.content).error:
-                raise httpx.RequestError(error_event, request=reply.request)
-            elif request.checks_promises:
-                assert_keeps_promises(reply)
-        except (EngineFault, AssertionError, httpx.HTTPError, ValueError) as error:
-            return self._noted(judge_ending(trial, error)), reply
+            reply = send_step(self.engine._server, step_to_json(request), _is_failure)
+        except (EngineFault, BadReply, AssertionError, ValueError) as error:
+            return self._noted(judge_ending(trial, error)), error.reply if isinstance(
+                error, BadReply
+            ) else None
+        if reply.is_refusal and not reply.in_stream:
+            self.history.pop()
         return None, reply
 
     def _noted(self, result: Result) -> Result:
@@ -176,10 +169,5 @@ def is_declined(judgement: Judgement) -> bool:
     return is_refusal(fault) or is_late_check or bool(_LACKS_PACKAGE.match(str(fault.cause)))
 
 
-def _post(engine: Engine, request: Request) -> httpx.Response:
-    body = request.body
-    if isinstance(body, dict) and body.get("model") == OWN_MODEL:
-        body = body | {"model": engine.model}
-    if request.leaves_after:
-        return engine.stream(path=request.path, leave_after=request.leaves_after, **body)
-    return engine.post(request.path, json=body)
+def _is_failure(step: Step, reply: Reply) -> bool:
+    return reply.status is None or (reply.status in _SERVER_ERRORS and reply.status != _NOT_IMPLEMENTED)

@@ -140,9 +140,9 @@ class Hunt:
             coverage.fields_tried = max(coverage.fields_tried, place + 1)
             if (
                 reply
-                and reply.is_success
+                and reply.status == 200
                 and not outcome.fault
-                and len(reply.content) < _LONGEST_MIXABLE_REPLY
+                and len(reply.text) < _LONGEST_MIXABLE_REPLY
             ):
                 progress.accepted += [place] if requests.variations[place].field else []
         progress.fields_tried += len(places)
@@ -177,8 +177,12 @@ class Hunt:
             self._found(fault, launch)
         elif self._prober.engine:
             self._prober.coverage.note_served(launch)
-        replies = [self._send(launch, request).reply for request in requests if self._prober.engine]
-        return any(reply and reply.is_success and "tokenize" not in reply.url.path for reply in replies)
+        replies = [
+            (request, self._send(launch, request).reply) for request in requests if self._prober.engine
+        ]
+        return any(
+            reply and reply.status == 200 and "tokenize" not in request.path for request, reply in replies
+        )
 
     def _send(self, launch: Launch, request: Request) -> RequestEffect:
         if self._steering.avoids(launch, request):

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 
 from pytest_vllm_repro.engine.client import Client
 from pytest_vllm_repro.engine.traffic.recording import Exchange
+from pytest_vllm_repro.trial.playback import BadReply
 
 # As httpx, requests, urllib, aiohttp and openai spell them.
 _STATUS_NAMES = ("status_code", "status", "code")
@@ -77,6 +78,12 @@ def _behind(error: BaseException, answered: Sequence[_Answered]) -> _Answered | 
     if reply := _as_reply(error) or _as_reply(_attribute(error, "response")):
         return reply.among(answered)
     errors = [candidate for candidate in answered if candidate.is_error]
+    if isinstance(error, BadReply):
+        same = (failed for failed in errors if failed.exchange.outcome == error.reply.status)
+        return next(
+            (failed for failed in same if error.reply.text[:_COMPARED_BYTES] in failed.exchange.outcome_text),
+            None,
+        )
     if url := _attribute(_attribute(error, "request"), "url"):
         # The openai client raises an error event with no response.
         return next(

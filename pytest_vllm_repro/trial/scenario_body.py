@@ -3,15 +3,13 @@
 import os
 from dataclasses import replace
 
-import httpx
-
 from pytest_vllm_repro.builds.build import Build
-from pytest_vllm_repro.checks.garbage import assert_no_garbage
 from pytest_vllm_repro.checks.leak import assert_memory_released, assert_no_leak
 from pytest_vllm_repro.checks.load import Load
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.programs import program_of
-from pytest_vllm_repro.guest.replay import player
+from pytest_vllm_repro.engine.server import Server
+from pytest_vllm_repro.guest.replay.player import EVIDENCE, Reply, Step
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.scenario.given_files import with_texts
 from pytest_vllm_repro.scenario.launch import Launch
@@ -20,6 +18,7 @@ from pytest_vllm_repro.scenario.sizes import device_count
 from pytest_vllm_repro.support.redact import REDACTED
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
+from pytest_vllm_repro.trial.playback import play_scenario, send_step
 from pytest_vllm_repro.trial.pools.pool import DevicePool
 from pytest_vllm_repro.trial.result import Result
 from pytest_vllm_repro.trial.runner import run
@@ -36,7 +35,7 @@ def run_scenario(
     bug: Bug | None = None,
     needs: Requirement | None = None,
 ) -> Result:
-    """The evidence goes under `settings.run_folder`. Of `needs`, the scenario decides the count."""
+    """Return the result of running a scenario. Of `needs`, the scenario itself decides the count."""
     count = max(device_count(launch.options) for launch in scenario.engines.values())
     needs = needs or Requirement(cpu=True)
     role = Role("trigger", bug, bug.affects, flaky=bug.flaky) if bug else Role()
@@ -52,50 +51,40 @@ def run_scenario(
     )
 
 
-def _replay(scenario: Scenario, trial_engines: TrialEngines, refusals: list[int]) -> None:
-    folder = trial_engines.launcher.folder
+def _replay(scenario: Scenario, engines: TrialEngines, refusals: list[int]) -> None:
+    folder, started = engines.launcher.folder, dict[str, Engine]()
     write_files(folder, scenario.files)
-    engines: dict[str, Engine] = {}
-    for name, stored in scenario.engines.items():
-        launch = Launch.from_json(
-            with_texts(stored.inlined().to_json(), lambda text: text.replace(player.EVIDENCE, str(folder)))
-        )
-        env = {
-            key: os.environ.get(key, value) if value == REDACTED else value
-            for key, value in launch.env.items()
-        }
-        launch = replace(launch, env=env)
-        launch.learn_secrets()
-        cluster = trial_engines.cluster(scenario.ray_nodes[name]) if name in scenario.ray_nodes else None
-        engines[name] = trial_engines.serve(program_of(launch, scenario.start_of(name)), cluster, name)
 
-    def perform(step: player.Step) -> player.Reply | None:
-        engine = engines[step["engine"]]
-        if step["kind"] == "Check":
-            options = dict(step["options"])
-            if load := options.pop("load", None):
-                assert_no_leak(engine, Load(**load | {"rate": float(load["rate"])}), **options)
-            else:
-                assert_memory_released(engine, **options)
-            return None
-        client = engine._server.client
-        reply = player.send(
-            step, player.Address(client.public_ports[0], engine.model, client.headers), folder
-        )
-        engine._server.raise_any_fault()
-        request = httpx.Request(step["method"], engine.url + step["path"])
-        response = httpx.Response(reply.status or 0, text=reply.text, request=request)
+    def launch(name: str) -> Server:
+        stored = scenario.engines[name].inlined().to_json()
+        launch = Launch.from_json(with_texts(stored, lambda text: text.replace(EVIDENCE, str(folder))))
+        withheld = {
+            key: os.environ[key]
+            for key, value in launch.env.items()
+            if value == REDACTED and key in os.environ
+        }
+        launch = replace(launch, env={**launch.env, **withheld})
+        launch.learn_secrets()
+        cluster = engines.cluster(scenario.ray_nodes[name]) if name in scenario.ray_nodes else None
+        started[name] = engines.serve(program_of(launch, scenario.start_of(name)), cluster, name)
+        return started[name]._server
+
+    def is_failure(step: Step, reply: Reply) -> bool:
+        """Apply the assertion that a case written from this scenario would have."""
         was_accepted = step["status"] == reply.status and not step["blamed"]
-        if not was_accepted and (reply.status in refusals if refusals else response.is_server_error):
-            # For an error event this is how the openai client raises it: with the request, and no response.
-            raise (
-                httpx.RequestError(reply.text, request=request)
-                if reply.in_stream
-                else httpx.HTTPStatusError(reply.text, request=request, response=response)
-            )
-        if step["checks_garbage"] and response.is_success:
-            assert_no_garbage(response)
-        return reply
+        return not was_accepted and (reply.status in refusals if refusals else (reply.status or 0) >= 500)
+
+    def perform(step: Step) -> Reply | None:
+        engine = started[step["engine"]]
+        if step["kind"] == "Request":
+            return send_step(engine._server, step, is_failure)
+        options = dict(step["options"])
+        if load := options.pop("load", None):
+            assert_no_leak(engine, Load(**load | {"rate": float(load["rate"])}), **options)
+        else:
+            assert_memory_released(engine, **options)
+        return None
 
     # The trial sends probes of its own.
-    player.play([step for step in scenario.to_json()["steps"] if step["number"]], perform)
+    own_steps = tuple(step for step in scenario.steps if step.number)
+    play_scenario(replace(scenario, steps=own_steps).to_json(), launch, perform)

@@ -83,8 +83,8 @@ class _Engine(Endpoint):
 
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
         with self._served.waiting():
-            reply, scanner = prepare(self._http, method, path, **options)(), EventScanner()
-        scanner.feed(reply.content)
+            reply = prepare(self._http, method, path, **options)()
+        scanner = EventScanner(reply.content)
         print(" ".join(f"{method} {path}: {reply.status_code} {reply.text[:500]}".split()), flush=True)
         self._on_reply(
             path,

@@ -11,7 +11,7 @@ from typing import Any, cast
 import httpx
 
 from .player import OWN_AGENT
-from .rules import EventScanner
+from .rules import EventScanner, event_data
 
 Reader = Callable[[httpx.Response], httpx.Response]
 
@@ -25,11 +25,11 @@ class Stream(httpx.Response):
     @property
     def events(self) -> list[Any]:
         """The JSON of each, without the closing `[DONE]`."""
-        return [json.loads(data) for data in self._data() if data != b"[DONE]"]
+        return [json.loads(data) for data in event_data(self.content) if data != b"[DONE]"]
 
     @property
     def done(self) -> bool:
-        return self._data()[-1:] == [b"[DONE]"]
+        return event_data(self.content)[-1:] == [b"[DONE]"]
 
     @property
     def choices(self) -> list[dict[str, Any]]:
@@ -54,12 +54,7 @@ class Stream(httpx.Response):
     @property
     def error(self) -> str | None:
         """The first event that reports one."""
-        scanner = EventScanner()
-        scanner.feed(self.content)
-        return scanner.error or None
-
-    def _data(self) -> list[bytes]:
-        return [line[5:].strip() for line in self.content.splitlines() if line.startswith(b"data:")]
+        return EventScanner(self.content).error or None
 
 
 class Endpoint:

@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .rules import EventScanner
 
@@ -23,6 +23,7 @@ OWN_AGENT = "pytest-vllm-repro"
 """The user agent of the clients that the plugin gives to a test."""
 
 Step = Mapping[str, Any]
+T = TypeVar("T")
 
 _LONGEST_REPLY = 16 << 20
 
@@ -68,7 +69,6 @@ def send(step: Step, to: Address, folder: Path, on_data: Callable[[], None] = la
         sent = {name: value for name, value in headers.items() if value}
         connection.request(step.get("method", "POST"), step["path"], content or None, sent)
         with connection.getresponse() as response:
-            status = response.status
             while data := response.read1(1 << 16):
                 kept += data[: _LONGEST_REPLY - len(kept)]
                 scanner.feed(data)
@@ -76,6 +76,7 @@ def send(step: Step, to: Address, folder: Path, on_data: Callable[[], None] = la
                     on_data()
                 if leaves_after is not None and scanner.events >= leaves_after:
                     break
+            status = response.status
     if scanner.error:
         return Reply(scanner.error_code, scanner.error, in_stream=True)
     return Reply(status, kept.decode(errors="replace"))
@@ -128,9 +129,9 @@ def _await(wanted: Sequence[Future[Any]], watched: Sequence[Future[Any]]) -> Non
             future.result()
 
 
-def in_thread(function: Callable[..., Any], *args: object) -> Future[Any]:
-    """A daemon, as the engine may never answer."""
-    future: Future[Any] = Future()
+def in_thread(function: Callable[..., T], *args: object) -> Future[T]:
+    """Call the function in a daemon thread, as the engine may never answer."""
+    future: Future[T] = Future()
 
     def run() -> None:
         try:

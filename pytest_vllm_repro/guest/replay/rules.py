@@ -21,11 +21,12 @@ _UNDECODABLE = "\ufffd"
 class EventScanner:
     """Counts server-sent events, and keeps the first that reports an error."""
 
-    def __init__(self) -> None:
+    def __init__(self, data: bytes = b"") -> None:
         self.events = 0
         self.error = ""
         self.error_code: int | None = None
         self._unfinished = b""
+        self.feed(data)
 
     def feed(self, data: bytes) -> None:
         lines, _, unfinished = (self._unfinished + data).rpartition(b"\n")
@@ -47,13 +48,17 @@ class EventScanner:
             self.error_code = code if isinstance(code, int) and 400 <= code <= 599 else 500
 
 
+def event_data(stream: bytes) -> list[bytes]:
+    return [line[5:].strip() for line in stream.splitlines() if line.startswith(b"data:")]
+
+
 def metric_samples(page: str, name: str) -> list[float]:
-    """The values of one Prometheus sample, one for each set of labels."""
+    """Return the values of one Prometheus sample, one for each set of labels."""
     return [float(value) for value in re.findall(rf"(?m)^{re.escape(name)}(?:{{.*}})? (\S+)$", page)]
 
 
 def answers(reply: Mapping[str, Any]) -> Iterator[str]:
-    """The texts of a completion or a chat reply, without white space."""
+    """Yield the texts of a completion or a chat reply, without white space."""
     for choice in reply["choices"]:
         message = choice.get("message") or {}
         # With a reasoning parser, an answer that never closes its thinking is all reasoning.

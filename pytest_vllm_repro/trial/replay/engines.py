@@ -118,7 +118,10 @@ class ReplayedEngine(WatchedServer):
             def on_data() -> None:
                 self._waiting_since[request] = time.monotonic()
 
-            return send(step, self.address, self._evidence, on_data)
+            reply = send(step, self.address, self._evidence, on_data)
+        if step.get("number"):
+            print(" ".join(f"{step['method']} {step['path']}: {reply}".split()), flush=True)
+        return reply
 
     def _pending_since(self) -> float | None:
         return min([*self._waiting_since.values()], default=None)

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from pytest_vllm_repro.engine.watch import Conditions
 from pytest_vllm_repro.guest.replay.player import Reply, Step, in_thread, play
 from pytest_vllm_repro.simulator.claims import on_simulated_cards
 from pytest_vllm_repro.simulator.report import ReportReader
+from pytest_vllm_repro.trial.playback import BadReply, play_scenario, start_in_order
 from pytest_vllm_repro.trial.replay.engines import Folders, ReplayedEngine
 from pytest_vllm_repro.trial.replay.steps import perform
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FirstFault, body_fault, http_fault
@@ -37,28 +38,28 @@ class ReplayedTrial:
     def __init__(
         self,
         plan: Mapping[str, Any],
-        starts: Mapping[str, Any],
+        scenario: Mapping[str, Any],
         folders: Folders,
         conditions: Conditions,
         python: str,
     ) -> None:
         self._plan, self._folders, self._python = plan, folders, python
         self._first_fault = FirstFault()
-        self._starts, self._conditions = starts, conditions
+        self._scenario, self._conditions = scenario, conditions
         self._paired = {
             side
-            for name, start in starts.items()
+            for name, start in scenario["starts"].items()
             if start["takes_kv_from"]
             for side in (name, start["takes_kv_from"])
         }
         self._engines: dict[str, ReplayedEngine] = {}
-        self._met_server_error = False
+        self._met_server_error = self._has_passed_kv = False
         self.omissions: list[str] = list(plan["omissions"])
         state = os.environ.get("SIMULATED_CARD_STATE")
         self._simulator = ReportReader(Path(state, "report")) if state else None
 
-    def run(self, steps: Sequence[Step]) -> Judgement:
-        body = in_thread(self._first_failure, list(steps))
+    def run(self) -> Judgement:
+        body = in_thread(self._first_failure)
         while not (wait([body], 0.2).done or self._first_fault.fault or self._has_met_gap()):
             pass
         fault = self._first_fault.fault or (body.result() if body.done() else None)
@@ -78,20 +79,19 @@ class ReplayedTrial:
     def _has_met_gap(self) -> bool:
         return bool(self._simulator and self._simulator.read().gaps)
 
-    def _first_failure(self, steps: list[Step]) -> Fault | None:
+    def _first_failure(self) -> Fault | None:
         """A bad reply may be the first sign of a dying engine, so every engine is probed afterwards."""
         own = None
         try:
             if self._plan["is_in_answers"]:
-                self._run_own_code(steps, self._start_in_order([]))
+                engines = start_in_order(self._scenario["starts"], [], self._launch, self._perform)
+                self._run_own_code(self._scenario["steps"], engines)
             else:
-                for _ in self._start_in_order(steps):
-                    pass
-                play(steps, self._perform)
+                play_scenario(self._scenario, self._launch, self._perform)
                 if self._plan["engine_failed"] and self._met_server_error:
                     self._let_the_test_decide()
-        except EngineFault as raised:
-            own = raised.fault
+        except (EngineFault, BadReply, AssertionError) as raised:
+            own = body_fault(raised) if isinstance(raised, AssertionError) else raised.fault
             time.sleep(_DEATH_NOTICED_SECONDS)
         try:
             for engine in self._engines.values():
@@ -109,42 +109,28 @@ class ReplayedTrial:
         else:
             self.omissions.append("only the test can tell whether it accepts the server's error")
 
-    def _start_in_order(self, steps: list[Step]) -> Iterator[ReplayedEngine]:
-        """Launch each engine as the test did. First, those that it replaces get their `steps` and stop."""
-        for own_name, described in self._plan["engines"].items():
-            for name in self._starts[own_name]["follows"]:
-                self._engines[name].wait_until_ready()
-            replaced = [self._engines[name] for name in self._starts[own_name]["replaces"]]
-            for earlier in (earlier for earlier in replaced if not earlier.stopped):
-                count = max(
-                    (at + 1 for at, step in enumerate(steps) if step["engine"] == earlier.name), default=0
-                )
-                due, steps[:] = steps[:count], steps[count:]
-                play(due, self._perform)
-                earlier.prove_alive()
-                earlier.shut_down()
-            engine = self._engines[own_name] = ReplayedEngine(
-                own_name, described, self._folders, self._first_fault, self._conditions
-            )
-            if own_name in self._paired:
-                engine.probes = []
-            yield engine
-        for engine in self._engines.values():
-            engine.wait_until_ready()
-        for engine in self._sides():
-            # A pair that cannot pass on its first KV never served.
-            engine.watch.phase = "start"
-
-    def _sides(self) -> list[ReplayedEngine]:
-        return [engine for engine in self._engines.values() if engine.name in self._paired]
+    def _launch(self, name: str) -> ReplayedEngine:
+        described = self._plan["engines"][name]
+        engine = self._engines[name] = ReplayedEngine(
+            name, described, self._folders, self._first_fault, self._conditions
+        )
+        if name in self._paired:
+            engine.probes = []  # Neither side may be asked directly.
+        return engine
 
     def _perform(self, step: Step) -> Reply | None:
+        # A pair that cannot pass on its first KV never served.
+        self._set_phase_of_pair()
         reply = perform(self._engines[step["engine"]], step)
         if step.get("number") and not step["is_earlier"] and reply and (reply.status or 0) >= 500:
             self._met_server_error = True
-        for engine in self._sides() if step.get("follows") and reply and reply.status else ():
-            engine.watch.phase = "serving"
+        self._has_passed_kv |= bool(step.get("follows") and reply and reply.status)
+        self._set_phase_of_pair()
         return reply
+
+    def _set_phase_of_pair(self) -> None:
+        for name in self._paired & self._engines.keys():
+            self._engines[name].watch.phase = "serving" if self._has_passed_kv else "start"
 
     def _run_own_code(self, steps: list[Step], engines: Iterator[ReplayedEngine]) -> None:
         if self._python != sys.executable:  # The test needs httpx, which comes with vLLM.
@@ -169,7 +155,7 @@ class ReplayedTrial:
 
         try:
             message = failed_assertion(self._plan["test"], self._folders.evidence, serve, on_reply)
-        except (EngineFault, NotImplementedError, ImportError):
+        except (EngineFault, BadReply, NotImplementedError, ImportError):
             raise
         except Exception as error:
             raise EngineFault(new_errors[-1] if new_errors else body_fault(error)) from None
@@ -201,10 +187,8 @@ def main(evidence: str, work: str, logs: str, python: str, start: str, hang: str
     plan = json.loads((folders.evidence / "replay" / "plan.json").read_bytes())
     scenario = json.loads((folders.evidence / "scenario.json").read_bytes())
     on_cpu = plan["platform"] == "cpu" or "SIMULATED_CARD" in os.environ
-    replay = ReplayedTrial(
-        plan, scenario["starts"], folders, Conditions(float(start), float(hang), on_cpu), python
-    )
-    judgement = replay.run(scenario["steps"])
+    replay = ReplayedTrial(plan, scenario, folders, Conditions(float(start), float(hang), on_cpu), python)
+    judgement = replay.run()
     status, meaning = exit_status(judgement, plan | {"omissions": replay.omissions})
     if cause := judgement.fault and judgement.fault.cause:
         print(*(f"    {frame}" for frame in cause.frames[-_FRAMES_SHOWN:]), sep="\n")

@@ -1,6 +1,5 @@
 """Performs a recorded step in place of the test's body, and raises the fault that the body would meet."""
 
-import json
 import os
 import shutil
 import signal
@@ -12,9 +11,10 @@ from typing import Any
 
 from pytest_vllm_repro.checks.memory_growth import own_bytes, parts_of_round, watch_memory
 from pytest_vllm_repro.guest.replay.player import OWN_MODEL, Reply, Step, play
-from pytest_vllm_repro.guest.replay.rules import answers, arrivals, garbage_in
+from pytest_vllm_repro.guest.replay.rules import arrivals
+from pytest_vllm_repro.trial.playback import send_step
 from pytest_vllm_repro.trial.replay.engines import ReplayedEngine
-from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, http_fault, mute_fault
+from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, mute_fault
 
 # With one of these, the request never came near the code that had failed.
 _TURNED_AWAY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED)
@@ -27,35 +27,25 @@ def perform(engine: ReplayedEngine, step: Step) -> Reply | None:
         checks = {"assert_no_leak": _check_growth, "assert_memory_released": _check_release}
         checks[step["name"]](engine, step["options"])
         return None
-    log_size, reply = engine.running.log.stat().st_size, engine._exchange(step)
-    if step["number"]:
-        line = f"{step['method']} {step['path']}: {reply.status or 'no reply'} {reply.text}"
-        print(" ".join(line[:500].split()), flush=True)
-    elif reply.status == 200:
+    log_size, reply = engine.running.log.stat().st_size, send_step(engine, step, _is_failure)
+    if not step["number"] and reply.status == 200:
         engine.watch.death.healthy_until = log_size
-    elif step["status"] == 200:
-        raise EngineFault(mute_fault(engine.name, f"{reply.status} {reply.text[:300]}", engine.running.log))
-    if step["number"] and not step["is_earlier"]:
-        _check_reply(step, reply)
+    elif not step["number"] and step["status"] == 200:
+        raise EngineFault(mute_fault(engine.name, str(reply), engine.running.log))
     return reply
 
 
-def _check_reply(step: Step, reply: Reply) -> None:
-    was, status, blamed = step["status"], reply.status, step.get("blamed")
+def _is_failure(step: Step, reply: Reply) -> bool:
+    """Return whether the test would have failed on this reply, as far as the recorded one tells."""
+    if step.get("number") == 0 or step.get("is_earlier"):
+        return False
+    was, status = step["status"], reply.status
     if status is None:
-        if was and step.get("leaves_after") is None:
-            raise EngineFault(Fault(FaultKind.BODY, f"{step['path']} closed the connection without a reply"))
-        return
+        return bool(was) and step.get("leaves_after") is None
     # An error that the test accepted is none, nor is one that has taken the place of a crash.
     is_worse = was is not None and status >= 400 and status // 100 > was // 100
-    is_same_failure = blamed and (status == was or status >= 500)
-    if is_worse or is_same_failure or (status in _TURNED_AWAY and status != was):
-        raise EngineFault(http_fault(step["path"], status, reply.text, in_stream=reply.in_stream))
-    if step.get("checks_garbage") and status == 200:
-        if garbage := garbage_in(json.loads(reply.text)):
-            raise EngineFault(Fault(FaultKind.GARBAGE, garbage))
-        if not any(answers(json.loads(reply.text))):
-            raise EngineFault(Fault(FaultKind.BODY, "the reply has no text to judge"))
+    is_same_failure = bool(step.get("blamed")) and (status == was or status >= 500)
+    return is_worse or is_same_failure or (status in _TURNED_AWAY and status != was)
 
 
 def _check_growth(engine: ReplayedEngine, options: Mapping[str, Any]) -> None:
@@ -70,7 +60,7 @@ def _check_growth(engine: ReplayedEngine, options: Mapping[str, Any]) -> None:
                     float(load["rate"]), load["count"], load["input_tokens"], load["seed"]
                 )
             ]
-            play(steps, lambda step: _check_reply(step, engine._exchange(step)))
+            play(steps, lambda step: send_step(engine, step, _is_failure))
         return {"the host": _memory(engine), **_gpu_memory()}
 
     if fault := watch_memory(run_round, options["load"]["count"], options["kib_per_request"])[1]:
