@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pytest_vllm_repro.engine import vllm_signs
 from pytest_vllm_repro.engine.vllm_signs import Progress
-from pytest_vllm_repro.facts import failures
+from pytest_vllm_repro.facts import failures, names
 from pytest_vllm_repro.guest.replay.player import OWN_MODEL, Reply, Step
 from pytest_vllm_repro.guest.replay.rules import metric_samples
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
@@ -84,9 +84,7 @@ class Signs:
 class VllmSigns(Signs):
     root = "the API server"
     last_words = _LAST_WORDS
-    counters_advice = (
-        f"remove any --disable-log-stats, so that it has {' and '.join(vllm_signs.TOKEN_COUNTERS)}"
-    )
+    counters_advice = f"remove any --disable-log-stats, so that it has {' and '.join(names.TOKEN_COUNTERS)}"
 
     def is_vital(self, child: Exit) -> bool:
         return vllm_signs.is_vital(child)

@@ -12,7 +12,6 @@ from pytest_vllm_repro.engine.signs import Signs
 from pytest_vllm_repro.engine.stall import StallWatch
 from pytest_vllm_repro.engine.vllm_signs import threads_in_model
 from pytest_vllm_repro.engine.watched import Processes, Started, Workers
-from pytest_vllm_repro.facts.names import TOKEN_COUNTERS
 from pytest_vllm_repro.logs.starting import StartWatch
 from pytest_vllm_repro.process.stacks import peek_stacks
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault, Phase
