@@ -13,7 +13,7 @@ from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.hardware.device import MIB
 from pytest_vllm_repro.hardware.inventory import usage
 from pytest_vllm_repro.hardware.leases.recovery import unrecovered
-from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
+from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind
 
 
@@ -25,10 +25,7 @@ def assert_no_leak(engine: Engine, load: Load, *, kib_per_request: float = 32) -
     if not kib_per_request > 0:
         raise BadInput(f"kib_per_request={kib_per_request!r}: give the growth to tolerate, above 0")
     server = engine._server
-    if server.lease.devices[0].simulated:
-        raise Unavailable(
-            "needs a real card: simulated memory is the host's, and grows as its pages are first used"
-        )
+    server.covers.require_memory_growth()
 
     def run_round(number: int, one_by_one: bool) -> dict[str, int]:
         for part in parts_of_round(asdict(load), number, one_by_one):

@@ -20,6 +20,7 @@ from pytest_vllm_repro.process.launcher import Launcher, Running
 from pytest_vllm_repro.process.tree import TICK
 from pytest_vllm_repro.scenario.launch import Deadlines
 from pytest_vllm_repro.scenario.scenario import Check, Start
+from pytest_vllm_repro.simulator.covers import covered_on
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
@@ -40,6 +41,7 @@ class Server(WatchedServer):
         self.program, self.lease, self._folder = program, launcher.lease, launcher.folder
         self.client = Client(port, program.api_key(running.environment))
         self.start = Start(program.kind, program.settings())
+        self.covers = covered_on(launcher.simulation.host if launcher.simulation else None)
         self.checks: list[Check] = []
         on_cpu = bool(launcher.simulation) or launcher.build.platform == "cpu"
         conditions = Conditions(deadlines.start, deadlines.hang, on_cpu, self.lease.trouble)
@@ -61,7 +63,7 @@ class Server(WatchedServer):
 
     def for_test(self, reply: httpx.Response) -> httpx.Response:
         """Return the reply as a test gets it. Where its values may be untrue, it tells when they are read."""
-        return watched(reply) if self.lease.devices[0].simulated else reply
+        return reply if self.covers.values else watched(reply)
 
     @contextmanager
     def checking(self, name: str, **options: Any) -> Iterator[None]:

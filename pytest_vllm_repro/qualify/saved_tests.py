@@ -74,7 +74,9 @@ def write_tests(
 
 def _tests(outcome: UpgradeOutcome, limit: float) -> Iterator[str]:
     for probe, _ in outcome.replies:
-        expected = f"httpx.Response(**REPLIES[{probe.name!r}]){', values=False' if outcome.card else ''}"
+        expected = (
+            f"httpx.Response(**REPLIES[{probe.name!r}]){'' if outcome.covers.values else ', values=False'}"
+        )
         yield _test(probe.name, *_sending(probe), f"assert_same_reply(reply, {expected})")
     for name, _ in changed_defaults(outcome.old.defaults, outcome.new.defaults):
         yield _test(default_check(name), assertion_that_it_stays(name, outcome.old.defaults.get(name, "")))

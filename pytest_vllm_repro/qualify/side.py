@@ -1,10 +1,11 @@
 """One build's half of a qualification. Each check is a trial, and gives an ordinary record."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pytest_vllm_repro.builds.build import Build, digest
 from pytest_vllm_repro.records.store import RunWriter
+from pytest_vllm_repro.simulator.covers import Covers
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.trial.comparison import Contender
 from pytest_vllm_repro.trial.plan import Plan
@@ -22,6 +23,8 @@ class Side:
     devices: DevicePool
     settings: Settings
     hardware: str = ""
+    covers: Covers = field(default_factory=Covers)
+    """What the latest check's result covers."""
     _was_clean: bool = False
 
     @property
@@ -29,7 +32,7 @@ class Side:
         return self.contender.engines.launcher.build
 
     def check(self, name: str, body: Callable[[], object]) -> Judgement:
-        """The engine stays up for the next check, unless it has died or hung."""
+        """Run one check. The engine stays up for the next check, unless it has died or hung."""
         test = f"{self.plan.test}::{name}"
         plan = replace(self.plan, test=test, node_id=test, digest=digest(self.plan.digest, name))
 
@@ -42,6 +45,6 @@ class Side:
         result = run(self.settings, new_trial, lambda trial: body())
         RunWriter(self.settings.results, self.settings.run_id).append(result.record)
         self._was_clean = result.judgement.verdict is Verdict.CLEAN
-        self.hardware = result.record["hardware"]["label"]
+        self.hardware, self.covers = result.record["hardware"]["label"], result.covers
         say(f"{plan.target.label}: {name}: {result.judgement.verdict} ({result.record['seconds']:.0f} s)")
         return result.judgement

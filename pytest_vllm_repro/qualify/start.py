@@ -44,14 +44,15 @@ def start(side: Side, check: str, error_gib: float | None) -> Start:
 
     judged, engines = side.check(check, serve), side.contender.engines
     log = engines.servers[-1].running.log.read_text("utf-8", "replace") if engines.servers else ""
-    capacity, simulation = read_capacity(log), engines.launcher.simulation
+    capacity = read_capacity(log)
     if judged.verdict is Verdict.CLEAN:
         is_marginal = _is_within(_spare_gib(capacity), error_gib)
         return Start(True, None, None, capacity, defaults_in(log) | stated, is_marginal)
-    if simulation and simulation.report.read().gaps:
+    if not side.covers.every_call:
         return Start(None, judged.reason, judged.fault)
     # The judge takes a lack of memory for the host's trouble, but here it is the answer.
-    does_not_fit = capacity.out_of_memory and (simulation or capacity.out_of_memory != "start")
+    is_alone = engines.launcher.simulation is not None  # On a real card, another program may hold memory.
+    does_not_fit = capacity.out_of_memory and (is_alone or capacity.out_of_memory != "start")
     if not (judged.is_fair or does_not_fit or refusals):
         return Start(None, judged.reason, judged.fault)
     error = str(judged.fault.cause) if does_not_fit and judged.fault and judged.fault.cause else judged.reason

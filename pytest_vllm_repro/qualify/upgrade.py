@@ -17,6 +17,7 @@ from pytest_vllm_repro.qualify.probes import COMPLETIONS, EMBEDDINGS, Probe, own
 from pytest_vllm_repro.qualify.side import Side
 from pytest_vllm_repro.qualify.start import Start, start
 from pytest_vllm_repro.simulator.accuracy import MeasuredError, measured_error
+from pytest_vllm_repro.simulator.covers import Covers
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.trial.comparison import short_load
@@ -31,24 +32,25 @@ _LONGEST_ON_CARDS = 16_000
 
 @dataclass
 class UpgradeOutcome:
-    """On one kind of device."""
+    """What the two builds did on one kind of device."""
 
     hardware: str = ""
     card: str | None = None
-    """As --vllm-simulate names it."""
+    """The simulated card, as --vllm-simulate names it."""
     old: Start = field(default_factory=Start)
     new: Start = field(default_factory=Start)
+    covers: Covers = field(default_factory=Covers)
     error: MeasuredError | None = None
-    """The simulation's."""
+    """The simulation's measured error."""
     differences: list[tuple[str, Difference]] = field(default_factory=list)
-    """Each with the check that found it."""
+    """Each difference, after the name of the check that found it."""
     obstacles: list[str] = field(default_factory=list)
     """What kept a check from a fair trial."""
     notes: list[str] = field(default_factory=list)
     """The checks that fail on the old build already."""
     not_compared: list[str] = field(default_factory=list)
     replies: list[tuple[Probe, httpx.Response]] = field(default_factory=list)
-    """The old build's."""
+    """The old build's replies."""
     compared: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     """Options that the new build does not know."""
@@ -66,6 +68,7 @@ class Upgrade:
         """All of the old build's checks come first, since a GPU holds one engine at a time."""
         outcome, old = self.outcome, self._old
         outcome.old, outcome.hardware = self._start(old, START), old.hardware
+        outcome.covers = old.covers
         if outcome.old.serves:
             self._draw_up_probes(requests)
         else:
@@ -80,7 +83,7 @@ class Upgrade:
             for probe in self._probes:
                 self._ask_new(probe, *before[probe.name])
             self._require_an_answer()
-            if seconds and not outcome.card:
+            if seconds and outcome.covers.timing:
                 self._compare_speed(limit, seconds)
         return outcome
 
@@ -88,12 +91,12 @@ class Upgrade:
         return start(side, check, self.outcome.error.kv_worst_gib if self.outcome.error else None)
 
     def _draw_up_probes(self, requests: list[Probe]) -> None:
-        flags, is_simulated = self._deployment.flags, bool(self.outcome.card)
-        longest = _LONGEST_PROMPT.get("cpu" if is_simulated else self._old.build.platform, _LONGEST_ON_CARDS)
+        flags, covers = self._deployment.flags, self.outcome.covers
+        longest = _LONGEST_PROMPT.get(self._old.build.platform if covers.timing else "cpu", _LONGEST_ON_CARDS)
 
         def ask_what_it_serves() -> None:
             engine = self._old.contender.engine()
-            own = own_probes(engine, flags, longest, has_values=not is_simulated)
+            own = own_probes(engine, flags, longest, has_values=covers.values)
             self._probes = [*own, *users_probes(requests, engine, flags)]
 
         judged = self._old.check("first_requests", ask_what_it_serves)
@@ -127,7 +130,7 @@ class Upgrade:
         outcome = self.outcome
         outcome.differences += [(default_check(name), change) for name, change in changed_defaults(old, new)]
         outcome.not_compared += [f"{name}, which a build did not state" for name in unread_defaults(old, new)]
-        if outcome.card:
+        if not outcome.covers.values:
             outcome.not_compared.append("what the replies say, since the weights have no values")
         if (CONTEXT in old) != (CONTEXT in new):
             outcome.obstacles.append("only one build states its context, so a shorter one would go unseen")
@@ -146,7 +149,7 @@ class Upgrade:
         def compare() -> None:
             reply = probe.send(self._new.contender.engine())
             if reference is not None:
-                found[:] = reply_differences(reply, reference, values=not self.outcome.card)
+                found[:] = reply_differences(reply, reference, values=self.outcome.covers.values)
                 _raise_first(found, reply.status_code)
 
         judged = self._new.check(probe.name, compare)
@@ -166,7 +169,7 @@ class Upgrade:
                 )
             else:
                 self.outcome.compared.append(probe.name)
-                if not (self.outcome.card or probe.has_comparable_answer):
+                if self.outcome.covers.values and not probe.has_comparable_answer:
                     self.outcome.not_compared.append(
                         f"the answer to {probe.name}, beyond its status and fields"
                     )

@@ -16,7 +16,7 @@ from pytest_vllm_repro.process.tree import TICK, scratch_dir
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.simulator.library import simulator_env
 from pytest_vllm_repro.simulator.simulation import Simulation
-from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
+from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind, FirstFault
 
@@ -113,8 +113,7 @@ class Comparison:
         __tracebackhide__ = True
         if not 0 < by < 1:
             raise BadInput(f"by={by!r}: give a share of the throughput between 0 and 1, such as 0.2")
-        if self._candidate.engines.launcher.simulation:
-            raise Unavailable("needs a real card's timing")
+        self._candidate.engines.covers.require_timing()
         sides = (self._reference.engine, self._candidate.engine)
         speed = compare_speed(*sides, load, limit=by, seconds=seconds, measures=[THROUGHPUT])
         [change] = speed.changes

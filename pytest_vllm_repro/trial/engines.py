@@ -18,6 +18,7 @@ from pytest_vllm_repro.process.environment import merge
 from pytest_vllm_repro.process.launcher import Command, Launcher
 from pytest_vllm_repro.process.warm.fork_servers import cold_children
 from pytest_vllm_repro.scenario.launch import Deadlines
+from pytest_vllm_repro.simulator.covers import Covers, covered_on
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
@@ -132,6 +133,11 @@ class TrialEngines:
         if self.launcher.simulation:
             self.launcher.simulation.report.forget()
         return TrialEngines(replace(self.launcher), self.deadlines, cluster)
+
+    @property
+    def covers(self) -> Covers:
+        simulation = self.launcher.simulation
+        return covered_on(simulation.host, simulation.report.read()) if simulation else Covers()
 
     @property
     def has_served(self) -> bool:

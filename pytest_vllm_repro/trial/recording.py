@@ -52,6 +52,7 @@ def result_of(trial: Trial) -> Result:
     return Result(
         trial.judgement,
         trial.outcome,
+        trial.covers,
         _record(trial),
         trial.settings.run_folder / trial.evidence if trial.evidence else None,
         trial.id,

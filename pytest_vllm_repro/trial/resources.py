@@ -97,7 +97,7 @@ def _left_for(following: Plan, trial: Trial, engines: TrialEngines) -> TrialEngi
 
 def _is_left_well(trial: Trial, engines: TrialEngines) -> bool:
     """A crash that this test set off must not become the next test's verdict."""
-    has_trouble = engines.first_fault.fault or engines.has_pending_requests or trial.simulator_report.gaps
+    has_trouble = engines.first_fault.fault or engines.has_pending_requests or not trial.covers.every_call
     if trial.judgement is UNJUDGED or has_trouble:
         return False
     return trial.judgement.verdict is Verdict.CLEAN or fault_when_probed(engines) is None

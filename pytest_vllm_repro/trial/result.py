@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from pytest_vllm_repro.records.record import Record
+from pytest_vllm_repro.simulator.covers import Covers
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.support.times import iso
@@ -19,6 +20,7 @@ class Result:
     judgement: Judgement
     outcome: Outcome
     """How the verdict counts on this build."""
+    covers: Covers
     record: Record
     evidence: Path | None
     trial_id: int

@@ -15,6 +15,7 @@ from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.values import were_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.simulator.claims import on_simulated_cards
+from pytest_vllm_repro.simulator.covers import Covers, covered_on
 from pytest_vllm_repro.simulator.report import SimulatorReport
 from pytest_vllm_repro.support.errors import BadInput, Blocked, Unavailable
 from pytest_vllm_repro.support.redact import redact
@@ -88,6 +89,10 @@ class Trial:
     @property
     def judgement(self) -> Judgement:
         return self._judgement
+
+    @property
+    def covers(self) -> Covers:
+        return covered_on(self.plan.target.simulated, self.simulator_report)
 
     def void(self, reason: str) -> None:
         """Block the trial, because something outside it has cut it short or lost its evidence."""
@@ -266,7 +271,7 @@ class Trial:
             or self.opened.started != "warm"
         ):
             return False
-        if self._is_build_damaged or self.simulator_report.gaps or self.judgement.masked_by:
+        if self._is_build_damaged or not self.covers.every_call or self.judgement.masked_by:
             return False
         if fault and fault.kind is not FaultKind.BODY:
             return not is_refusal(fault) and fault.kind not in (FaultKind.CHANGED, FaultKind.SLOW)

@@ -10,6 +10,7 @@ from pytest_vllm_repro.process.launcher import Launcher
 from pytest_vllm_repro.process.tree import scratch_dir
 from pytest_vllm_repro.process.warm.fork_servers import ForkServers
 from pytest_vllm_repro.simulator.cards import SimulatedHost, host_for
+from pytest_vllm_repro.simulator.covers import covered_on
 from pytest_vllm_repro.simulator.library import simulator_env
 from pytest_vllm_repro.simulator.simulation import Simulation
 from pytest_vllm_repro.support.errors import Unavailable
@@ -32,8 +33,8 @@ class HostPool(DevicePool):
         self._fork_servers = fork_servers
 
     def require(self, plan: Plan, build: Build | None) -> None:
-        if plan.needs_timing and self.simulated:
-            raise Unavailable("needs a real card's timing")
+        if plan.needs_timing:
+            covered_on(self.simulated).require_timing()
         if reason := plan.needs.unmet(self.inventory, (build or plan.spec).platform):
             raise Unavailable(reason + _how_to_simulate(plan, build))
 
