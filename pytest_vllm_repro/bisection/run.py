@@ -17,7 +17,7 @@ from pytest_vllm_repro.builds.upstream.nightly import has_wheel
 from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.text import count
-from pytest_vllm_repro.trial.settings import warm_by_default
+from pytest_vllm_repro.trial.warm import starts_warm
 
 RunTrial = Callable[[Spec, bool], Record]
 """Runs the test once on a build, warm or cold."""
@@ -180,14 +180,12 @@ class BisectRun:
     def _starts_warm(self, build: Candidate) -> bool:
         if self._resume.notes.cold_only:
             return False
-        if self.limits.warm is not None:
-            return self.limits.warm
         # The platform of an interpreter or an image is known only from a record.
         seen = {
             record["build"].get("platform") for tried in self.history.by_label.values() for record in tried
         }
         platform = build.spec.platform or ("cpu" if seen - {None} == {"cpu"} else None)
-        return warm_by_default(platform, simulated=build.spec.simulated)
+        return starts_warm(self.limits.warm, platform, simulated=build.spec.simulated)
 
     def _unconfirmed(self, boundary: Boundary) -> int | None:
         """The side of the boundary that has not yet shown its verdict from a cold start."""

@@ -18,7 +18,8 @@ from pytest_vllm_repro.support.signals import OutOfTime
 from pytest_vllm_repro.support.text import count, one_line
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.trial.resources import SessionResources
-from pytest_vllm_repro.trial.settings import Settings, warm_by_default
+from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.trial.warm import starts_warm
 
 _UNCONFIRMED = ("found", "reduced")
 _NO_FAIR_TRIAL = "NO FAIR TRIAL: no engine answered a drawn request, so this shows nothing. Raise --budget."
@@ -91,7 +92,7 @@ def _hunt(
     with tempfile.TemporaryDirectory(prefix="hunt-") as scratch:
         set_hypothesis_home_dir(scratch)
         platform = target.spec.platform if target.inventory().devices else "cpu"
-        warm = warm_by_default(platform, simulated=bool(target.simulated))
+        warm = starts_warm(None, platform, simulated=bool(target.simulated))
         settings = Settings(Path(scratch), start_timeout=start or 300, hang_timeout=hang, warm=warm)
         with closing(SessionResources(settings, say)) as resources, suppress(OutOfTime):
             if older:

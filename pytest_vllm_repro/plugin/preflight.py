@@ -6,16 +6,18 @@ from typing import Any
 
 import pytest
 
+from pytest_vllm_repro.plugin.endings import as_ending
 from pytest_vllm_repro.plugin.fixtures import TRIAL
 from pytest_vllm_repro.plugin.markers import PLAN
 from pytest_vllm_repro.plugin.progress import progress_printer
 from pytest_vllm_repro.records.store import RunWriter
-from pytest_vllm_repro.support.errors import Blocked, ReproError, Unavailable
+from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.redact import redact, redact_data
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.support.times import iso
 from pytest_vllm_repro.trial.pools.preflight import PreflightEngines, PreflightOver, PreflightPool
 from pytest_vllm_repro.trial.resources import SessionResources
+from pytest_vllm_repro.trial.runner import judge_ending
 from pytest_vllm_repro.trial.settings import Settings
 from pytest_vllm_repro.trial.trial import Trial
 
@@ -53,7 +55,7 @@ class Preflight:
         trial = item.stash.get(TRIAL, None)
         ends_test = report.when == "call" or (report.when == "setup" and not report.passed)
         if trial and ends_test:
-            result, reason = _result(call.excinfo and call.excinfo.value)
+            result, reason = _result(trial, call.excinfo and call.excinfo.value)
             vars(report).pop("wasxfail", None)
             if result in ("rejected", "blocked"):
                 report.outcome, report.longrepr = "failed", redact(f"preflight {result}: {reason}")
@@ -93,17 +95,17 @@ class Preflight:
         terminalreporter.line(self._problem or f"Report: {self._writer.path}")
 
 
-def _result(error: BaseException | None) -> tuple[str, str]:
+def _result(trial: Trial, error: BaseException | None) -> tuple[str, str]:
     if isinstance(error, PreflightOver):
         if error.problem is None:
             return "accepted", "preflight only; no engine ran"
         return "rejected", error.problem
     if error is None:
         return "skipped", "the test starts no engine"
-    if isinstance(error, pytest.skip.Exception | Unavailable):
-        return "skipped", str(error)
-    is_ours = isinstance(error, ReproError)
-    return "blocked", str(error) if is_ours else f"before its engine, the test raised {error!r}"
+    judgement = judge_ending(trial, as_ending(error)).judgement
+    if judgement.is_fair:
+        return "blocked", f"before its engine, the test raised {error!r}"
+    return judgement.verdict.value, str(judgement.reason)
 
 
 def _line(trial: Trial, result: str, reason: str) -> object:

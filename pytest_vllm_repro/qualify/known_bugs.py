@@ -10,7 +10,7 @@ from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.host import Platform
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue, run_tests
 from pytest_vllm_repro.hardware.device import Inventory
-from pytest_vllm_repro.records.record import explanation
+from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.scenario.sizes import DEVICE_SIZES
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.output import say
@@ -113,14 +113,32 @@ def _value(node: ast.expr) -> object:
 
 
 def run_known_bugs(
-    cases: Catalogue, triggers: list[CaseTest], builds: Sequence[Build], results: Path, options: Sequence[str]
-) -> Iterator[BugOnBothBuilds]:
+    cases: Catalogue,
+    triggers: list[CaseTest],
+    builds: Sequence[Build],
+    results: Path,
+    options: Sequence[str],
+    *,
+    warm: bool,
+) -> list[BugOnBothBuilds]:
+    """Run each trigger on both builds. A bug that comes in with warm starts is run again cold."""
     say(f"Running the cases of {count(len(triggers), 'known bug')} on both builds.")
     specs = list(dict.fromkeys(build.spec.text for build in builds))
-    records = run_tests([each.target for each in triggers], specs, results=results, options=options)
-    by_case = {(record["case"], record["build"]["spec"]): record for record in records}
+    records = run_tests(
+        [test.target for test in triggers], specs, results=results, warm=warm, options=options
+    )
     if len(records) < len(triggers) * len(specs):
         raise Blocked("pytest ended before it had run them all")
+    bugs = {bug.id: bug for bug in _compared(cases, triggers, builds, records)}
+    if warm and (new := [test for test in triggers if bugs[test.case or ""].is_new]):
+        bugs |= {bug.id: bug for bug in run_known_bugs(cases, new, builds, results, options, warm=False)}
+    return list(bugs.values())
+
+
+def _compared(
+    cases: Catalogue, triggers: list[CaseTest], builds: Sequence[Build], records: list[Record]
+) -> Iterator[BugOnBothBuilds]:
+    by_case = {(record["case"], record["build"]["spec"]): record for record in records}
     for test in triggers:
         bug = cases.bugs[test.case or ""]
         old, new = (by_case[bug.id, build.spec.label] for build in builds)

@@ -24,7 +24,8 @@ from pytest_vllm_repro.support.signals import uninterrupted
 from pytest_vllm_repro.trial.comparison import Contender, on_same_devices
 from pytest_vllm_repro.trial.plan import Plan, Role, Target
 from pytest_vllm_repro.trial.resources import SessionResources
-from pytest_vllm_repro.trial.settings import Settings, warm_by_default
+from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.trial.warm import starts_warm
 
 
 @dataclass
@@ -46,8 +47,8 @@ class Qualification:
         answer = UpgradeAnswer(
             self.deployment, self.old.label, self.new.label, self.settings.results, self.limit
         )
-        each_host: Sequence[SimulatedHost | None] = hosts or (None,)
-        for host in each_host:
+        places: Sequence[SimulatedHost | None] = hosts or (None,)
+        for host in places:
             card = host.label if host else None
             try:
                 outcome = self._compare(host)
@@ -62,10 +63,6 @@ class Qualification:
             if self.known_bugs and outcome.old.serves:
                 self._run_known_bugs(host, outcome, answer)
         return answer
-
-    def _is_warm(self, host: SimulatedHost | None) -> bool:
-        by_default = warm_by_default(self.resources.build(self.old).platform, simulated=host is not None)
-        return by_default if self.warm is None else self.warm
 
     def _compare(self, host: SimulatedHost | None) -> UpgradeOutcome:
         deployment, needs = self.deployment, Requirement(self.deployment.devices, cpu=True)
@@ -118,10 +115,9 @@ class Qualification:
             return
         options = [f"--vllm-start-timeout={self.settings.start_timeout}"]
         options += [f"--vllm-simulate={host.label}"] if host else []
-        if self._is_warm(host):
-            options += ["--vllm-warm", f"--vllm-warm-pool={self.resources.fork_servers.pool}"]
+        warm = starts_warm(self.warm, builds[0].platform, simulated=host is not None)
         try:
-            for bug in run_known_bugs(cases, triggers, builds, self.settings.results, options):
+            for bug in run_known_bugs(cases, triggers, builds, self.settings.results, options, warm=warm):
                 answer.known_bugs.append(bug)
                 if bug.is_open:
                     outcome.obstacles.append(

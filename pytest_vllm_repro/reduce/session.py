@@ -27,7 +27,8 @@ from pytest_vllm_repro.trial.evidence.folder import ENGINE_LOG
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.scenario_body import run_scenario
-from pytest_vllm_repro.trial.settings import Settings, warm_by_default
+from pytest_vllm_repro.trial.settings import Settings
+from pytest_vllm_repro.trial.warm import starts_warm
 from pytest_vllm_repro.verdict.bug import Bug
 
 Ending = Literal["minimal", "out of time", "interrupted"]
@@ -89,7 +90,7 @@ class ReductionSession:
         if build["spec"] != self._spec.label:  # An ini file or a pytest option has named it.
             self._spec = parse_spec(build["spec"], simulated=is_simulated(hardware))
         self._simulated = hardware_label(hardware) if is_simulated(hardware) else None
-        warm = allow_warm and warm_by_default(build.get("platform"), simulated=is_simulated(hardware))
+        warm = allow_warm and starts_warm(None, build.get("platform"), simulated=is_simulated(hardware))
         self._settings = replace(self._settings, warm=warm)
         with closing(SessionResources(self._settings, say)) as self._resources:
             # The last run needs its share of the budget.

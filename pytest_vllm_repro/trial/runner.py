@@ -1,18 +1,15 @@
-"""The one runner. pytest, reduce, qualify and hunt all get their results here, and bisect through pytest."""
+"""The one runner. pytest, a preflight, reduce, qualify and hunt get their results here, and bisect through pytest."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
-from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.signals import uninterrupted
-from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.trial.recording import keep_evidence, result_of
 from pytest_vllm_repro.trial.result import Result, combine
 from pytest_vllm_repro.trial.settings import Settings
-from pytest_vllm_repro.trial.trial import WARM_ATTEMPT, Trial
+from pytest_vllm_repro.trial.trial import Trial
+from pytest_vllm_repro.trial.warm import after_cold_retry
 from pytest_vllm_repro.verdict.bug import Bug
-from pytest_vllm_repro.verdict.judge import Judgement, Verdict, precedence
 
 Body = Callable[[Trial], object]
 """Says what should work, as a test's body does. Whatever it raises is judged."""
@@ -43,8 +40,8 @@ def run_once(
     return result_of(trial)
 
 
-def judge_ending(trial: Trial, ending: Exception) -> Result:
-    """Return the result of a trial on borrowed engines, whose body the caller has run to this ending."""
+def judge_ending(trial: Trial, ending: BaseException) -> Result:
+    """Return the result of a trial whose body the caller has run to this ending."""
     trial.conclude(ending)
     return result_of(trial)
 
@@ -55,28 +52,8 @@ def repeat(settings: Settings, attempt: Callable[[int, bool], Result]) -> Result
     for number in range(1, settings.trials + 1):
         result = attempt(number, settings.warm)
         if result.needs_cold_retry:
-            result = _after_retry(result, attempt(number, False))
+            result = after_cold_retry(result, attempt(number, False))
         results.append(result)
         if result.ends_trials:
             break
     return combine(results, started)
-
-
-def _after_retry(warm: Result, cold: Result) -> Result:
-    """Return the result that counts. A retry clears a failure only if it repeated every request."""
-    clears_failure = warm.judgement.is_fair and precedence(cold.judgement.verdict) > precedence(
-        Verdict.FAILED
-    )
-    if clears_failure and Counter(warm.requests) - Counter(cold.requests):
-        return warm.with_notes(
-            f"a cold retry was {_brief(cold.judgement)}, but it did not send the same requests"
-        )
-    return cold.with_notes(f"retried cold after a warm start ({WARM_ATTEMPT}/) was {_brief(warm.judgement)}")
-
-
-def _brief(judgement: Judgement) -> str:
-    return (
-        f"{judgement.verdict}: {shorten(redact(judgement.reason), 300)}"
-        if judgement.reason
-        else judgement.verdict
-    )

@@ -12,11 +12,6 @@ from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.verdict.expectation import Expectation
 
 
-def warm_by_default(platform: str | None, *, simulated: bool) -> bool:
-    """Return whether a command starts engines warm unless told. That has never run on a real GPU."""
-    return simulated or platform == "cpu"
-
-
 @dataclass(frozen=True)
 class Settings:
     results: Path

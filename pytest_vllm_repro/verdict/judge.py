@@ -55,8 +55,10 @@ class HasSymptoms(Protocol):
     def symptoms(self) -> Sequence[Symptom]: ...
 
 
-def judge(fault: Fault, bug: HasSymptoms | None, known_bugs: Iterable[Bug]) -> Judgement:
+def judge(fault: Fault | None, bug: HasSymptoms | None, known_bugs: Iterable[Bug]) -> Judgement:
     """Return the verdict on a fault. `bug` is the test's own, or None for a plain test."""
+    if fault is None:
+        return Judgement(Verdict.CLEAN)
     matching = [symptom for symptom in bug.symptoms if symptom.matches(fault)] if bug else []
     # A bug may itself look like a refusal or like trouble on the host, but then it has to say so precisely.
     is_precise = any(symptom.is_precise for symptom in matching)
@@ -81,7 +83,7 @@ def _why_unfair(fault: Fault, bug: HasSymptoms | None, *, claimed: bool) -> str 
 
 
 def is_refusal(fault: Fault) -> bool:
-    """Whether vLLM turned the options down, in its parser or its checks."""
+    """Return whether vLLM turned the options down, in its parser or its checks."""
     if fault.kind is FaultKind.REJECTED:
         return True
     cause = fault.cause

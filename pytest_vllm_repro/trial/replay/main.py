@@ -68,7 +68,7 @@ class ReplayedTrial:
             engine.shut_down()
         symptoms = tuple(map(symptom_from_json, self._plan["symptoms"]))
         bug = _RecordedBug(symptoms) if symptoms else None
-        judgement = judge(fault, bug, ()) if fault else Judgement(Verdict.CLEAN)
+        judgement = judge(fault, bug, ())
         if self._simulator is None:
             return judgement
         stacks = "".join(engine.watch.stacks for engine in started)
