@@ -129,7 +129,7 @@ def _check_targets(save: Path | None, paths: list[Path], outputs: list[Path]) ->
                 f"-o {output}: name a file in an existing folder, ending in {', '.join(_ENDINGS)}."
             )
     for path in [*paths, *filter(None, [save])]:
-        nearest = next(each for each in path.absolute().parents if each.exists())
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise BadInput(f"cannot write to {path}. Choose another place.")
 

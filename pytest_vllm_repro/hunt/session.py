@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
+from pytest_vllm_repro.hardware.inventory import hardware_record
 from pytest_vllm_repro.hunt.confirm import Confirmer, sent_in, suspects
 from pytest_vllm_repro.hunt.coverage import Coverage, tally
 from pytest_vllm_repro.hunt.drawing import draw
@@ -19,7 +20,6 @@ from pytest_vllm_repro.hunt.schema import OpenApi
 from pytest_vllm_repro.hunt.setups import Flags, accepted_options, combinations
 from pytest_vllm_repro.hunt.steering import Steering
 from pytest_vllm_repro.hunt.subjects import odd_models, plain
-from pytest_vllm_repro.records.record import hardware_label
 from pytest_vllm_repro.scenario.case_file import PLAIN_REQUEST
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Request, Scenario, scenario_from_json
@@ -27,7 +27,6 @@ from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.signals import time_limit, uninterrupted
 from pytest_vllm_repro.support.text import count, one_line
-from pytest_vllm_repro.trial.recording import result_of
 from pytest_vllm_repro.verdict.describing import symptom_for
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind
 from pytest_vllm_repro.verdict.same_failure import cause_record
@@ -81,7 +80,7 @@ class Hunt:
         with closing(self._prober):
             trial = self._prober.open()
             self._build = trial.build
-            self._hardware = hardware_label(result_of(trial).record["hardware"])
+            self._hardware = str(hardware_record(trial.devices.inventory, self._build.platform, ())["label"])
             name = f"seed-{self._seed}-{digest(self._build.id, self._hardware)}.json"
             progress = self._stored(Path("progress", name), HuntProgress())
             coverage = self._stored(Path("coverage", name), Coverage(requests=progress.fields_tried))

@@ -29,7 +29,7 @@ class UpgradeAnswer:
     @property
     def safe(self) -> bool | None:
         """One harmful difference decides, whatever else could not be tried."""
-        breaks = any(difference.breaks for each in self.outcomes for _, difference in each.differences)
+        breaks = any(difference.breaks for outcome in self.outcomes for _, difference in outcome.differences)
         if breaks or any(bug.is_new for bug in self.known_bugs):
             return False
         return None if any(outcome.obstacles for outcome in self.outcomes) else True

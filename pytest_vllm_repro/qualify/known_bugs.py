@@ -93,7 +93,7 @@ def _options_of(test: CaseTest) -> Iterator[tuple[str, object]]:
     for node in ast.parse(Path(path).read_bytes()).body:
         if isinstance(node, ast.FunctionDef | ast.Assign):
             defined[node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node.targets[0])] = node
-    reached = [defined.pop(each) for each in (name.partition("[")[0], "pytestmark") if each in defined]
+    reached = [defined.pop(root) for root in (name.partition("[")[0], "pytestmark") if root in defined]
     for inner in (inner for part in reached for inner in ast.walk(part)):
         if isinstance(inner, ast.Name) and inner.id in defined:
             reached.append(defined.pop(inner.id))
@@ -142,7 +142,7 @@ def _compared(
     for test in triggers:
         bug = cases.bugs[test.case or ""]
         old, new = (by_case[bug.id, build.spec.label] for build in builds)
-        advice = [each.advice for each in cases.tests if each.case == bug.id and each.advice]
+        advice = [other.advice for other in cases.tests if other.case == bug.id and other.advice]
         reason = "" if new["verdict"] in ("clean", "reproduced") else one_line(explanation(new), 200)
         yield BugOnBothBuilds(
             bug.id,

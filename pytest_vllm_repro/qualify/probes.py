@@ -77,7 +77,7 @@ def own_probes(
 ) -> Iterator[Probe]:
     """`engine` is the reference, and says what kind of model it has."""
     model, models = {"model": engine.model}, served_models(engine)
-    context = next((each["max_model_len"] for each in models if each.get("max_model_len")), longest_prompt)
+    context = next((entry["max_model_len"] for entry in models if entry.get("max_model_len")), longest_prompt)
     long_text = _text_of(engine, min(context - 16, longest_prompt))
     yield Probe("models", "/v1/models")
     if engine.embed("Hello").is_success:
@@ -122,7 +122,7 @@ def own_probes(
     yield Probe("long_prompt", COMPLETIONS, complete(long_text, max_tokens=4))
     if flags.get("enable_prefix_caching") is not False:
         yield Probe("prefix_cache", COMPLETIONS, complete(long_text, max_tokens=2), twice=True)
-    for adapter in (each["id"] for each in models if each.get("parent")):
+    for adapter in (entry["id"] for entry in models if entry.get("parent")):
         yield Probe(f"lora_{_identifier(adapter)}", COMPLETIONS, complete(model=adapter))
 
 
@@ -147,7 +147,7 @@ def _comparable(path: str, body: dict[str, Any], flags: Mapping[str, object]) ->
 
 def users_probes(requests: list[Probe], engine: Engine, flags: Mapping[str, object]) -> Iterator[Probe]:
     """A request for a model that this server does not have goes to the one that it has."""
-    names = [each.get("id") for each in served_models(engine)]
+    names = [entry.get("id") for entry in served_models(engine)]
     for probe in requests:
         body = probe.body or {}
         body = body if body.get("model") in names else body | {"model": engine.model}

@@ -23,7 +23,10 @@ def as_markdown(data: Data, deployment: list[str]) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>&~|@#$]", r"\\\g<0>", text)
 
-    blocks = [f"**{escaped(data['headline'])}**", "\n".join(f"- {escaped(each)}" for each in _reasons(data))]
+    blocks = [
+        f"**{escaped(data['headline'])}**",
+        "\n".join(f"- {escaped(reason)}" for reason in _reasons(data)),
+    ]
     for heading, lines in _sections(data, deployment):
         blocks += [f"### {escaped(heading)}", "\n".join(f"    {line}" for line in lines)]
     return inert(printable("\n\n".join(blocks))) + "\n"
@@ -42,28 +45,28 @@ def _reasons(data: Data) -> Iterator[str]:
         return f"{label}: " if data["hardware"][1:] else ""
 
     reasons = [
-        f"{where(each['hardware'])}{each['summary']} ({', '.join(each['checks'][:4])})"
-        for each in data["differences"]
-        if each["breaks"]
+        f"{where(found['hardware'])}{found['summary']} ({', '.join(found['checks'][:4])})"
+        for found in data["differences"]
+        if found["breaks"]
     ]
     new_bugs = [bug for bug in data["known_bugs"] if bug["is_new"]]
     reasons += [f"{where(bug['hardware'])}a known bug comes in: {bug['title']}" for bug in new_bugs]
-    reasons += [where(each["label"]) + text for each in data["hardware"] for text in each["obstacles"]]
+    reasons += [where(place["label"]) + text for place in data["hardware"] for text in place["obstacles"]]
     yield from (one_line(reason, 400) for reason in reasons[:_MOST_REASONS])
     if reasons[_MOST_REASONS:]:
         yield f"and {len(reasons) - _MOST_REASONS} more, below"
-    for each in data["hardware"] if data["safe"] else ():
-        yield f"{each['label']}: no harmful difference in {count(len(each['compared']), 'check')}"
-        if each["speed"]:
-            most = max(0, each["speed"]["changes"][0]["most_loss"])
+    for place in data["hardware"] if data["safe"] else ():
+        yield f"{place['label']}: no harmful difference in {count(len(place['compared']), 'check')}"
+        if place["speed"]:
+            most = max(0, place["speed"]["changes"][0]["most_loss"])
             yield f"no slowdown beyond the noise, which could hide a loss of {most:.0%} of the throughput"
         elif not data["simulated"]:
             yield "speed was not compared"
-        if unread := unread_defaults(*each["defaults"].values()):
+        if unread := unread_defaults(*place["defaults"].values()):
             yield f"not compared, since a build did not state them: {', '.join(unread)}"
     if data["safe"] and (staying := sum(bug["new"] == "reproduced" for bug in data["known_bugs"])):
         yield f"both builds have {count(staying, 'known bug')} that can hit this deployment"
-    if failing := sum(len(each["notes"]) for each in data["hardware"]):
+    if failing := sum(len(place["notes"]) for place in data["hardware"]):
         yield f"{count(failing, 'check')} already failed on {data['from']}, and could not be compared"
     if fixed := {bug["id"] for bug in data["known_bugs"] if _state(bug) == "fixed"}:
         yield f"the move fixes {count(len(fixed), 'known bug')}"
@@ -76,15 +79,15 @@ def _sections(data: Data, deployment: list[str]) -> Iterator[tuple[str, list[str
         return [part for line in lines for part in printable(line).split("\n")]
 
     for heading, breaks in (("Harmful differences", True), ("Other differences", False)):
-        if chosen := [each for each in data["differences"] if each["breaks"] == breaks]:
-            yield heading, split(line for each in chosen for line in _difference(each, data))
+        if chosen := [found for found in data["differences"] if found["breaks"] == breaks]:
+            yield heading, split(line for found in chosen for line in _difference(found, data))
     if data["known_bugs_run"]:
         yield f"Known bugs ({count(data['known_bugs_run'], 'case')} run on both builds)", split(_bugs(data))
-    for each in data["hardware"]:
-        yield f"On {each['label']}", split(_on_hardware(each, data))
+    for place in data["hardware"]:
+        yield f"On {place['label']}", split(_on_hardware(place, data))
     yield "Deployment", split(iter(deployment))
     if data["tests"]:
-        yield "Files", [*(f"tests      {each}" for each in data["tests"]), f"records    {data['results']}"]
+        yield "Files", [*(f"tests      {path}" for path in data["tests"]), f"records    {data['results']}"]
 
 
 def _difference(difference: Data, data: Data) -> Iterator[str]:
@@ -101,7 +104,7 @@ def _bugs(data: Data) -> Iterator[str]:
         yield f"{_state(bug)}: {bug['title']} ({bug['id']}{where})"
         yield from [f"  {bug['reason']}"] if bug["reason"] else ()
         if "reproduced" in (bug["old"], bug["new"]):
-            yield from (f"  workaround: {each}" for each in bug["workarounds"] or ["none is known"])
+            yield from (f"  workaround: {advice}" for advice in bug["workarounds"] or ["none is known"])
 
 
 def _state(bug: Data) -> str:

@@ -44,7 +44,7 @@ def write_tests(
     folder: Path, deployment: Deployment, outcome: UpgradeOutcome, reference: str, limit: float
 ) -> None:
     stored = {
-        probe.name: {"status_code": each.status_code, "text": each.text} for probe, each in outcome.replies
+        probe.name: {"status_code": reply.status_code, "text": reply.text} for probe, reply in outcome.replies
     }
     # The name is part of the tests' digest, so that `bisect` does not take another run's trials for these.
     replies = f"replies-{digest(stored)}.json"

@@ -182,8 +182,10 @@ class Upgrade:
             return False
         if judged.fault and judged.fault.kind not in (FaultKind.CHANGED, FaultKind.SLOW):
             found = [Difference(judged.fault.kind.value, one_line(judged.fault.summary, 300))]
-        self.outcome.differences += [(check, each) for each in found]
-        self.outcome.obstacles += [f"{check}: {each.summary}" for each in found if each.kind == "undecided"]
+        self.outcome.differences += [(check, difference) for difference in found]
+        self.outcome.obstacles += [
+            f"{check}: {difference.summary}" for difference in found if difference.kind == "undecided"
+        ]
         return True
 
     def _require_an_answer(self) -> None:
@@ -207,7 +209,9 @@ class Upgrade:
             sides = self._old.contender.engine, self._new.contender.engine
             embeds = COMPLETIONS not in answered
             outcome.speed = speed = compare_speed(*sides, load, limit=limit, seconds=seconds, embeds=embeds)
-            found[:] = [each.as_difference(speed.rounds) for each in speed.changes if each.exceeds(limit)][:1]
+            found[:] = [
+                change.as_difference(speed.rounds) for change in speed.changes if change.exceeds(limit)
+            ][:1]
             _raise_first(found, None)
 
         say(f"Comparing their speed, with {seconds:g} s of load, or more if it looks slower.")
@@ -240,4 +244,4 @@ def _unknown_options(started: Start, deployment: Deployment) -> list[str]:
     is_rejected = started.fault and started.fault.kind is FaultKind.REJECTED
     named = re.findall(r"--[\w-]+", (started.error or "").partition("unrecognized arguments:")[2])
     own = {option_name(option[0]) for option in deployment.options}
-    return [each for each in dict.fromkeys(named) if is_rejected and option_name(each) in own]
+    return [flag for flag in dict.fromkeys(named) if is_rejected and option_name(flag) in own]

@@ -60,7 +60,7 @@ def case_source(
     """`summary` is our own wording; `remarks` may hold anything. `shared`: it uses `vllm_engine`."""
     names = {"Bug", *(type(symptom).__name__ for symptom in bug.symptoms)}
     body = [f"engine = {'vllm_engine' if shared else _serve(scenario)}", *_steps(bug, scenario)]
-    called = {each.id for each in ast.walk(ast.parse("\n".join(body))) if isinstance(each, ast.Name)}
+    called = {node.id for node in ast.walk(ast.parse("\n".join(body))) if isinstance(node, ast.Name)}
     names |= {name for name in called if name == "Load" or name.startswith("assert_")}
     imports = [*sorted(names), *(["models"] if isinstance(scenario.launch.model, GeneratedModel) else [])]
     fixtures = "vllm_serve, vllm_cluster" if scenario.nodes else "vllm_engine" if shared else "vllm_serve"
@@ -109,7 +109,7 @@ def without_other_tests(source: bytes, name: str) -> str:
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             continue
         if node.name.lower().startswith("test") and node.name != name.partition("::")[0]:
-            first = min([node.lineno, *(each.lineno for each in node.decorator_list)]) - 1
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]) - 1
             lines[first : node.end_lineno] = [""] * len(lines[first : node.end_lineno])
     return "\n".join(lines)
 
@@ -130,7 +130,10 @@ def relaunched_source(source: bytes, name: str, launch: Launch) -> str:
         )
     for node in starts:
         node.args = call.args
-        node.keywords = [*call.keywords, *(each for each in node.keywords if each.arg in _NOT_OF_THE_LAUNCH)]
+        node.keywords = [
+            *call.keywords,
+            *(given for given in node.keywords if given.arg in _NOT_OF_THE_LAUNCH),
+        ]
     used = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
     bound = {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
     added = [line for word, line in _NEEDED_BY_A_LAUNCH.items() if word in used - bound]
@@ -215,7 +218,9 @@ def _symptom(symptom: Symptom) -> _Code:
         and re.fullmatch(r"[ !#-~]*[ !#-\[\]-~]", pattern)
     ):
         given["match"] = _Code(f'r"{pattern}"')
-    positional = [given.pop(each.name) for each in fields(symptom) if not each.kw_only and each.name in given]
+    positional = [
+        given.pop(field.name) for field in fields(symptom) if not field.kw_only and field.name in given
+    ]
     return _call(type(symptom).__name__, positional, given)
 
 
@@ -242,7 +247,7 @@ def _model(model: GeneratedModel | str) -> object:
     if model.is_full_size and not model.own_files.names and models.full_size(model.config) == model:
         return _call("models.full_size", [model.config])
     for family in FAMILIES.values():
-        config, usual = (each.config.get("text_config", each.config) for each in (model, family()))
+        config, usual = (one.config.get("text_config", one.config) for one in (model, family()))
         if config["model_type"] == usual["model_type"]:
             changes = {
                 name: value for name, value in config.items() if name not in usual or usual[name] != value
@@ -265,7 +270,7 @@ def _send(request: Request, client: str | None = None, **options: object) -> _Co
     if client:
         headers.setdefault("authorization", f"Bearer {REDACTED}")
     given = {"json": body, "content": content or None, "headers": headers or None}
-    keywords = {name: each for name, each in given.items() if each is not None} | options
+    keywords = {name: value for name, value in given.items() if value is not None} | options
     if client:
         return _call(
             client, [request.method, _Code(f"engine.url + {request.path!r}")], keywords | {"trust_env": False}

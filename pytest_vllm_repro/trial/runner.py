@@ -1,4 +1,4 @@
-"""The one runner. pytest, a preflight, reduce, qualify and hunt get their results here, and bisect through pytest."""
+"""The one runner. pytest, reduce, qualify, hunt and a preflight call it, and bisect does through pytest."""
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime

@@ -1,4 +1,4 @@
-"""Start warm, confirm cold: when a command forks its engines, and which of a warm and a cold result counts."""
+"""Start warm, confirm cold: when a command forks its engines, and which of two results counts."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ from pytest_vllm_repro.verdict.judge import Judgement, Verdict, precedence
 
 
 def starts_warm(asked: bool | None, platform: str | None, *, simulated: bool) -> bool:
-    """Return whether a command starts engines warm. On a real GPU, where that is untried, it must be asked."""
+    """Return whether a command starts engines warm. On a real GPU it does so only when asked."""
     return (simulated or platform == "cpu") if asked is None else asked
 
 
