@@ -70,7 +70,7 @@ def _undecided(run: BisectRun, candidate: Candidate) -> dict[str, Any]:
 
 
 def trials_of(history: TrialHistory, label: str) -> dict[str, Any] | None:
-    """What one build's trials showed; None when it had none."""
+    """Return what one build's trials showed, or None if it had none."""
     example = history.example(label)
     if example is None:
         return None
@@ -139,7 +139,7 @@ def _limits(run: BisectRun, boundary: Boundary) -> list[str]:
 
 
 def _changed_packages(before: Record, after: Record, results: Path) -> list[dict[str, str | None]] | None:
-    """None when the evidence of either build is gone."""
+    """Return the dependencies that differ, or None if the evidence of either build is gone."""
     old, new = _packages(before, results), _packages(after, results)
     if old is None or new is None:
         return None

@@ -69,18 +69,18 @@ class Belief:
         self._lasts = [stretch.last for stretch in self._stretches]
 
     def chance_bad(self, position: int) -> float:
-        """The probability that this build has the bug."""
+        """Return the probability that this build has the bug."""
         if position >= self.first_hit:
             return 1.0
         return self._stretch(position).weight_to(position) / self._total
 
     def confidence_good(self, position: int) -> float:
-        """How sure we claim to be that this build is free of the bug."""
+        """Return how sure we claim to be that this build is free of the bug."""
         bad = self.chance_bad(position)
         return (1 - bad) / (1 - bad + _CAUTION * bad)
 
     def rate_if_bad(self, position: int) -> float:
-        """The hit rate to expect on this build, if it has the bug."""
+        """Return the hit rate to expect on this build, if it has the bug."""
         position = min(position, self.first_hit)
         stretch = self._stretch(position)
         weight = stretch.weight_to(position)
@@ -88,7 +88,7 @@ class Belief:
         return min(1.0, rate_weight / weight) if weight else 1.0
 
     def quantile(self, share: float) -> int:
-        """The first build that has the bug with at least this probability."""
+        """Return the first build that has the bug with at least this probability."""
         wanted = share * self._total
         for stretch in self._stretches:
             if stretch.weight and stretch.weight_to(stretch.last) >= wanted:
@@ -101,7 +101,7 @@ class Belief:
 
 
 def _rate_posterior(hits: int, misses: int) -> list[tuple[float, float]]:
-    """Each rate with its weight after trials on builds known to be bad, scaled so as not to underflow."""
+    """Return each hit rate with its weight, given the trials of bad builds. Weights are scaled."""
     logs = [
         (rate, log(prior) + hits * log(rate) + (misses * log(1 - rate) if misses else 0))
         for rate, prior in _PRIOR

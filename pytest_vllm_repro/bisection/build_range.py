@@ -44,7 +44,7 @@ class BuildRange:
         self._replaced: dict[Candidate, list[Candidate]] = {}
 
     def candidates_with_replaced(self) -> list[Candidate]:
-        """Also the undecided releases whose place commits have taken, each just before the next release."""
+        """Return the candidates, and the undecided releases whose place commits have taken."""
         return [
             build
             for candidate in self.candidates
@@ -56,7 +56,7 @@ class BuildRange:
         return set(pair) <= self._coarse and pair not in self._deepened
 
     def deepen(self, before: int, after: int) -> None:
-        """Puts the commits between two builds in the line.
+        """Put the commits between two builds in the line.
 
         A release stays in the line beside the commit at which its branch left main. The two can differ by
         cherry-picks, so that commit is tried like any other when the search comes near it.
@@ -105,7 +105,7 @@ def plan_range(specs: Sequence[Spec]) -> BuildRange:
 
 
 def _main_range(old: Spec, new: Spec) -> BuildRange:
-    """From or to a commit, by way of the releases whose branches left main in between."""
+    """Return the builds from or to a commit, with the releases whose branches left main in between."""
     commits = commits_between(old, new)
     # `nightly` is pinned to its commit here, so that it cannot move during the search.
     first, last = (
@@ -136,7 +136,7 @@ def _base_of(release: Spec) -> Commit | None:
 
 
 def check_order(specs: Sequence[Spec]) -> None:
-    """What can be told without the network."""
+    """Refuse ends that are in the wrong order, as far as that can be told without the network."""
     labels = [spec.label for spec in specs]
     if repeated := next((label for label in labels if labels.count(label) > 1), None):
         raise BadInput(f"{repeated} is named twice. Name different builds, oldest first.")

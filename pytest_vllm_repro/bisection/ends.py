@@ -10,7 +10,7 @@ from pytest_vllm_repro.support.text import count
 
 
 def check_ends(build_range: BuildRange, history: TrialHistory) -> None:
-    """Only a trial shows which release a path or an image holds. Raises BadInput."""
+    """Raise BadInput if the ends are out of order. Only a trial shows the release of a path or an image."""
     old, new = build_range.candidates[0], build_range.candidates[-1]
     first, last = _release(old, history), _release(new, history)
     if first and last and first > last:

@@ -33,7 +33,7 @@ class Installs:
         return not self._at_cap and not (self._prefetch and self._prefetch.is_running)
 
     def install(self, spec: Spec) -> None:
-        """Raises BadInput when it does not exist. Other trouble is left for its trial to record."""
+        """Raise BadInput when it does not exist. Other trouble is left for its trial to record."""
         if self.is_ready(spec):
             return
         if self._prefetch and self._prefetch.spec == spec:
@@ -56,7 +56,7 @@ class Installs:
         self._prefetch = Prefetch(spec)
 
     def stop(self) -> None:
-        """Ends the install that runs ahead."""
+        """End the install that runs ahead."""
         if self._prefetch is None:
             return
         ahead, self._prefetch = self._prefetch, None
@@ -66,7 +66,7 @@ class Installs:
             self._blocked.add(ahead.spec)
 
     def trim(self, *, needed: Set[str], useful: Set[str]) -> None:
-        """Removes builds that this bisect installed until they fit the cap, the `useful` ones last."""
+        """Remove builds that this bisect installed until they fit the cap, the `useful` ones last."""
         needed = {*needed, self._prefetch.spec.label} if self._prefetch else needed
         ours = self._ours()
         spare = [spec for spec in ours if spec.label not in needed]
@@ -82,7 +82,7 @@ class Installs:
         self._at_cap = over
 
     def _ours(self) -> list[Spec]:
-        """The claimed builds that are on disk, less any that somebody also has under another name."""
+        """Return the claimed builds that are on disk, less any that somebody also has under another name."""
         ours = []
         for label in self._resume.notes.installed:
             with contextlib.suppress(BadInput):  # a wheel file that is gone

@@ -18,7 +18,7 @@ class Proof:
     summary: str
     history: TrialHistory
     confidence: float | None = None
-    """None where the bug is declared steady, so that one trial of each build decides."""
+    """The confidence reached, or None for a steady bug, where one trial of each build decides."""
 
 
 def prove(

@@ -77,7 +77,7 @@ def _undecided(answer: Data) -> Iterator[str]:
 
 
 def _reason(build: Data) -> str:
-    """Its first sentence. What follows is advice, with paths of this host."""
+    """Return the first sentence of the reason. What follows is advice, with paths of this host."""
     return one_line(re.split(r"(?<=\S\.) (?=[A-Z])", build["reason"])[0], 200)
 
 
@@ -119,7 +119,7 @@ def _full_name(build: Data) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span, in which no commit subject or log line can act as markup or mention anyone."""
+    """Return a code span, in which no commit subject or log line can act as markup or mention anyone."""
     text = one_line(text)
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

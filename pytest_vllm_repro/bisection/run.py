@@ -60,7 +60,7 @@ class BisectRun:
         self._status = ""
 
     def run(self) -> Boundary:
-        """Raises BadInput when the ends hold no boundary."""
+        """Raise BadInput when the ends hold no boundary."""
         if earlier := sum(map(len, self.history.by_label.values())):
             self._say(f"Resuming with {count(earlier, 'earlier trial')}; --fresh starts over.")
         try:
@@ -188,7 +188,7 @@ class BisectRun:
         return starts_warm(self.limits.warm, platform, simulated=build.spec.simulated)
 
     def _unconfirmed(self, boundary: Boundary) -> int | None:
-        """The side of the boundary that has not yet shown its verdict from a cold start."""
+        """Return the side of the boundary that has not yet shown its verdict from a cold start."""
         if not self._cold_tally(boundary.bad).hits:
             return boundary.bad
         unconfirmed = not self._cold_tally(boundary.good).misses

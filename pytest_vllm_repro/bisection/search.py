@@ -25,12 +25,12 @@ class Boundary:
     before: int
     after: int
     confidence: float
-    """That the change lies after `before`, and no later than `after`."""
+    """The probability that the change lies after `before`, and no later than `after`."""
     narrowest: bool
     """No build between the two is left to try."""
     hits: int
     trials: int
-    """Of the builds known to have the bug."""
+    """The number of trials of the builds that are known to have the bug."""
 
     @property
     def good(self) -> int:
@@ -59,7 +59,7 @@ class Bisection:
         return replace(self, tallies={**self.tallies, position: tally}, installed=self.installed | {position})
 
     def next(self) -> int | None:
-        """The build to try now; None when the search is over, or the ends agree or cannot run."""
+        """Return the build to try now; None when the search is over, or the ends agree or cannot run."""
         ends = (0, self.size - 1)
         if self._narrowing:
             position = self._narrowing.next()
@@ -75,7 +75,7 @@ class Bisection:
         return end if misses < self.patience else None
 
     def likely_install(self, running: int) -> int | None:
-        """The build most worth installing while `running` has its trial."""
+        """Return the build most worth installing while `running` has its trial."""
         likely_hit = self._narrowing is not None and self._narrowing.chance_hit(self._oriented(running)) > 0.5
         for hit in (likely_hit, not likely_hit):
             position = self.with_trial(running, hit).next()
@@ -84,7 +84,7 @@ class Bisection:
         return None
 
     def boundary(self) -> Boundary | None:
-        """The best answer so far; None until one end has shown the bug and the other has been clean."""
+        """Return the best answer so far, or None until one end has shown the bug and the other not."""
         narrowing = self._narrowing
         if narrowing is None:
             return None
@@ -114,7 +114,7 @@ class Bisection:
         return self.tallies.get(0, Tally()).hits > 0
 
     def _oriented(self, position: int) -> int:
-        """Maps a position to its distance from the good end, and back."""
+        """Map a position to its distance from the good end, and back."""
         return self.size - 1 - position if self._is_fix else position
 
     @cached_property
@@ -170,7 +170,7 @@ class _Narrowing:
         )[1]
 
     def _options(self) -> Iterator[tuple[float, int]]:
-        """Builds worth a trial, each with what it would teach for its cost."""
+        """Return the builds that are worth a trial, each with what it would teach for its cost."""
         for position in self._clean:
             yield self._worth(position), position
         steady = self.belief.looks_steady
@@ -193,7 +193,7 @@ class _Narrowing:
                     yield self._worth(choice) * _CHANCE_USABLE[broken_sides], choice
 
     def _worth(self, position: int) -> float:
-        """Bits learned about the boundary for the time spent, at the best number of trials of this build."""
+        """Return the bits learned for the time spent, at this build's best number of trials."""
         bad, rate = self.belief.chance_bad(position), self.belief.rate_if_bad(position)
         if position in self.known.installed:
             return _entropy(bad * rate) - bad * _entropy(rate)

@@ -52,7 +52,7 @@ class TrialHistory:
         return Tally(hits, misses)
 
     def incomparable(self, bad: str, good: str) -> str | None:
-        """Why `good` being clean proves nothing: it ran only on hardware where `bad` showed no bug."""
+        """Return why `good` being clean proves nothing: it ran only on hardware where `bad` showed no bug."""
         hit = {hardware_label(record["hardware"]) for record in self.by_label[bad] if self.is_hit(record)}
         clean = {hardware_label(record["hardware"]) for record in self.by_label[good] if self.is_fair(record)}
         if hit & clean or not (hit and clean):
@@ -64,17 +64,17 @@ class TrialHistory:
         )
 
     def obstacle(self, label: str) -> Record | None:
-        """The record that shows why this build can have no further trial."""
+        """Return the record that shows why this build can have no further trial."""
         latest = self.by_label[label][-_UNFAIR_IN_A_ROW:]
         return latest[-1] if latest and not any(map(self.is_fair, latest)) else None
 
     def example(self, label: str) -> Record | None:
-        """The record that best stands for this build: its latest hit, else its latest fair trial."""
+        """Return the record that best stands for this build: its latest hit, else its latest fair trial."""
         newest_first = self.by_label[label][::-1]
         return max(newest_first, key=lambda tried: (self.is_hit(tried), self.is_fair(tried)), default=None)
 
     def outcome(self, record: Record, limit: int = 300) -> str:
-        """One trial in a line."""
+        """Return one trial in a line."""
         words = one_line(explanation(record), limit)
         verdict: str = record["verdict"]
         if verdict == "failed" and not self.is_hit(record):

@@ -24,7 +24,7 @@ class ChosenTest:
     simulated: SimulatedHost | None = None
 
     def option(self, name: str) -> str | None:
-        """The value that pytest is given for it."""
+        """Return the value that pytest is given for it."""
         values = [option.removeprefix(f"{name}=") for option in self.options if option.startswith(f"{name}=")]
         return values[-1] if values else None
 
@@ -54,7 +54,7 @@ class ChosenTest:
 def choose_test(
     case: str, ends: Sequence[Spec], results: Path, options: Sequence[str], simulated: SimulatedHost | None
 ) -> ChosenTest:
-    """Raises BadInput when CASE is not one test that this host can run on these builds."""
+    """Raise BadInput when CASE is not one test that this host can run on these builds."""
     found = find_tests(case)
     tests = _candidates(case, found.tests)
     choices = [
@@ -71,7 +71,7 @@ def choose_test(
 
 
 def _candidates(case: str, tests: list[CaseTest]) -> list[CaseTest]:
-    """One test, or the triggers of one bug."""
+    """Return one test, or the triggers of one bug."""
     triggers = [test for test in tests if test.role == "trigger"]
     if len({test.case for test in tests}) == 1 and triggers:
         return triggers

@@ -41,7 +41,7 @@ _PR_SET_PDEATHSIG = 1
 @dataclass(frozen=True)
 class CaseTest:
     target: str
-    """For `run_tests`."""
+    """Its path and name, as `run_tests` takes them."""
     test: str
     case: str | None
     role: RoleName
@@ -83,14 +83,14 @@ def pytest_command(targets: Sequence[str]) -> list[str]:
 
 
 def shipped_test(name: str) -> str | None:
-    """The target for a test as its record names it, unless the working directory has such a file."""
+    """Return the target for a test as its record names it, unless the working directory has such a file."""
     file, separator, _ = name.partition("::")
     is_shipped = separator and "/" not in file and os.path.isfile(shipped_cases_dir() / file)
     return f"{shipped_cases_dir()}/{name}" if is_shipped and not os.path.exists(file) else None
 
 
 def scripts_among(paths: Sequence[Path]) -> list[Path]:
-    """Raises BadInput for one that is missing or cannot run."""
+    """Raise BadInput for one that is missing or cannot run."""
     scripts = [path for path in paths if is_script(path)]
     for path in paths:
         if path.suffix == ".py" and not path.exists():
@@ -134,7 +134,7 @@ def _warm_pool() -> ForkServerPool:
 
 
 def catalogue(paths: Sequence[str] = ()) -> Catalogue:
-    """The bugs and engine tests at `paths`, or the shipped ones."""
+    """Return the bugs and engine tests at `paths`, or the shipped ones."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "catalogue.json")
         status, _, output = _run(
@@ -156,7 +156,7 @@ def catalogue(paths: Sequence[str] = ()) -> Catalogue:
 
 
 def find_tests(case: str) -> Catalogue:
-    """The triggers of a bug id, or the engine tests at a pytest path or node id."""
+    """Return the triggers of a bug id, or the engine tests at a pytest path or node id."""
     case = shipped_test(case) or case
     if "::" in case or "/" in case or case.endswith(".py"):
         if (known := catalogue([case])).tests:

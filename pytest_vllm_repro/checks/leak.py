@@ -18,7 +18,7 @@ from pytest_vllm_repro.verdict.faults import EngineFault, Fault, FaultKind
 
 
 def assert_no_leak(engine: Engine, load: Load, *, kib_per_request: float = 32) -> dict[str, list[int]]:
-    """Repeats `load` with new prompts until memory settles, and raises the `Leak` symptom if it never does.
+    """Repeat `load` with new prompts until memory settles, and raise the `Leak` symptom if it never does.
 
     Returns the bytes in use after each round, on the host and on each device.
     """
@@ -42,7 +42,7 @@ def assert_no_leak(engine: Engine, load: Load, *, kib_per_request: float = 32) -
 
 
 def assert_memory_released(engine: Engine, *, seconds: float = 60) -> None:
-    """Stops the test's only engine as an operator would, with SIGTERM to its API server alone.
+    """Stop the test's only engine as an operator would, with SIGTERM to its API server alone.
 
     Raises the `Leak` symptom if its processes or its device memory are still there after `seconds`.
     """

@@ -39,11 +39,11 @@ class Load:
                 raise BadInput(f"Load({name}={value!r}): give a whole number, at least 1")
 
     def schedule(self) -> Iterator[tuple[float, list[int]]]:
-        """Each request's time in seconds from the start, and its prompt. One seed gives one schedule."""
+        """Yield each request's seconds from the start, and its prompt. One seed gives one schedule."""
         return arrivals(self.rate, self.count, self.input_tokens, self.seed)
 
     def run(self, target: Endpoint) -> LoadReport:
-        """Returns when all are answered. Raises at the first fault or error reply, saying how far it got."""
+        """Return when all are answered. Raise at the first fault or error reply, saying how far it got."""
         flight = _Flight(target, self)
         started = time.monotonic()
         for at, prompt in self.schedule():

@@ -30,7 +30,7 @@ class Difference:
     """The same wherever this change shows."""
     detail: str = ""
     breaks: bool = True
-    """False for a change that is worth knowing, but harms no client."""
+    """Whether it harms a client. Other changes are only worth knowing."""
 
     def as_fault(self, status: int | None = None) -> Fault:
         kind = FaultKind.SLOW if self.kind == "speed" else FaultKind.CHANGED
@@ -42,7 +42,7 @@ _UNDECIDED = Difference("undecided", "the answer differs, and no logprobs show w
 
 
 def assert_same_reply(reply: httpx.Response, reference: httpx.Response, *, values: bool = True) -> None:
-    """Raises the `ChangedReply` symptom. Without `values`, only the status and the shape count."""
+    """Raise the `ChangedReply` symptom. Without `values`, only the status and the shape count."""
     __tracebackhide__ = True
     for difference in reply_differences(reply, reference, values=values):
         if difference.breaks:
@@ -122,7 +122,7 @@ def _first(name: str, parts: list[dict[str, Any]]) -> Any:
 
 
 def _steps(logprobs: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, float]]]:
-    """Each generated token, with the logprobs of the likeliest."""
+    """Return each generated token, with the logprobs of the likeliest ones."""
     for step in logprobs.get("content") or ():
         yield step["token"], {likely["token"]: likely["logprob"] for likely in [*step["top_logprobs"], step]}
     columns = (logprobs.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs"))
@@ -141,7 +141,7 @@ def _tool_calls(messages: list[dict[str, Any]]) -> list[tuple[str, object]]:
 
 
 def _shape(data: object, path: str) -> Iterator[tuple[str, str]]:
-    """The fields that hold something, with their types."""
+    """Return the fields that hold something, with their types."""
     if isinstance(data, dict) and not path.endswith(("top_logprobs[]", "prompt_logprobs[]")):
         for name, value in data.items():
             yield from _shape(value, f"{path}.{name}".lstrip("."))
@@ -211,7 +211,7 @@ def _both(name: str, old: _Reading, new: _Reading) -> str:
 
 
 def _owed(request: Mapping[str, Any]) -> str | None:
-    """What the request obliges any model to give."""
+    """Return what the request obliges any model to give."""
     if request.get("tools") and request.get("tool_choice") not in (None, "auto", "none"):
         return "the tool call that tool_choice demands"
     wants_json = str((request.get("response_format") or {}).get("type")).startswith("json")
@@ -247,7 +247,7 @@ def _changed_tokens(old: _Reading, new: _Reading) -> Difference | None:
 
 
 def _changed_scores(old: _Reading, new: _Reading) -> Difference | None:
-    """Of a reranker or a classifier."""
+    """Compare the scores of a reranker or a classifier."""
     for before, after in zip(old.scores, new.scores, strict=False):
         if not math.isclose(before, after, rel_tol=_SCORE_NOISE, abs_tol=_SCORE_NOISE):
             return Difference("score", "the scores changed", f"{before:.3g} became {after:.3g}")

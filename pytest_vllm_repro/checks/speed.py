@@ -28,7 +28,7 @@ _DEVIATIONS = 2.8
 class Run:
     tokens_per_second: float
     seconds: dict[str, list[float]]
-    """Of each request, or each token, by measure."""
+    """The times of each request, or each token, by the name of the measure."""
 
     def cost(self, measure: str) -> float:
         return (
@@ -80,7 +80,7 @@ def compare_speed(
     embeds: bool = False,
     measures: Sequence[str] = (THROUGHPUT, FIRST_TOKEN, BETWEEN_TOKENS),
 ) -> SpeedComparison:
-    """Goes on until the noise is small enough to decide, or the runs have taken `seconds`.
+    """Go on until the noise is small enough to decide, or the runs have taken `seconds`.
 
     The first two give a serving engine, and may have to start it again.
     """
@@ -121,7 +121,7 @@ def _have(measure: str, runs: list[Run]) -> bool:
 
 
 def speed_change(measure: str, reference: Sequence[Run], candidate: Sequence[Run]) -> SpeedChange:
-    """A paired t-test on the logarithms."""
+    """Return the change in one measure, from a paired t-test on the logarithms."""
     pairs = zip(reference, candidate, strict=True)
     ratios = [math.log(new.cost(measure) / old.cost(measure)) for old, new in pairs]
     mean, freedom = statistics.fmean(ratios), len(ratios) - 1

@@ -95,7 +95,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _git_bisect_status(records: Sequence[Record]) -> int:
-    """Controls say nothing of whether this commit has the bug, and neither does any other failure."""
+    """Return the status for `git bisect run`. Controls and other failures say nothing of this bug."""
     verdicts = {record["verdict"] for record in records if record["role"] in ("trigger", "plain")} - {
         "skipped"
     }

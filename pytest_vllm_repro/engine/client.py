@@ -27,13 +27,13 @@ class Client:
         self._http = loopback_client(self.url, self.headers)
 
     def get(self, path: str, *, timeout: float) -> httpx.Response:
-        """For watching the engine, so it is not recorded."""
+        """Ask the engine's own port, so that nothing is recorded."""
         return self._http.get(f"http://127.0.0.1:{self.port}{path}", timeout=timeout)
 
     def start_post(
         self, path: str, *, probe: bool = False, method: str = "POST", **options: Any
     ) -> Future[httpx.Response]:
-        """Sends from a thread, so that the caller can give up on an engine that will never answer."""
+        """Send from a thread, so that the caller can give up on an engine that will never answer."""
         if probe:
             options["headers"] = {**options.get("headers", {}), "user-agent": PROBE_AGENT}
         return in_thread(prepare(self._http, method, path, **options))
@@ -48,7 +48,7 @@ class Client:
 
 
 def metric_value(page: str, name: str) -> float:
-    """Summed over its labels. One that is declared, but has had no labels yet, is 0."""
+    """Return a metric, summed over its labels. One that is declared, but has had no labels yet, is 0."""
     if samples := metric_samples(page, name):
         return sum(samples)
     endings = {"histogram": ("_bucket", "_count", "_sum"), "summary": ("_count", "_sum")}

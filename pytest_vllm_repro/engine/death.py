@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pytest_vllm_repro.process.tree import Exit
 
 BROKEN_SERVER_SECONDS = 3.0
-"""For how long `/health` has to answer 500 before the server counts as broken."""
+"""The time for which `/health` has to answer 500 before the server counts as broken."""
 
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _CHUNK = 1 << 22
@@ -115,7 +115,7 @@ class DeathWatch:
                     return
 
     def _settled_reading(self) -> Reading:
-        """The first sign of death can come before the traceback is complete."""
+        """Read the log once it is quiet, since the first sign of death can come before its traceback."""
         deadline = time.monotonic() + _LONGEST_WAIT_FOR_CAUSE
         read_at_size = -1
         while True:

@@ -45,12 +45,12 @@ class Engine(Endpoint):
         return self._server.for_test(self._server.post(path, method=method, **options))
 
     def metric(self, name: str) -> float:
-        """A sample from `/metrics`, summed over its labels. An unknown name is a `LookupError`."""
+        """Return a sample from `/metrics`, summed over its labels. An unknown name is a `LookupError`."""
         note_metric_read(name)
         return metric_value(self._server.client.get("/metrics", timeout=30).text, name)
 
     def stop(self) -> None:
-        """Ends the engine before the test does, to free its devices. It must still generate first."""
+        """End the engine before the test does, to free its devices. It must still generate first."""
         try:
             self._server.prove_alive()
         finally:

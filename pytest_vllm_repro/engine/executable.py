@@ -18,7 +18,7 @@ _PORT = "{port}"
 
 
 class Executable(Program):
-    """Its launch has the whole command as arguments, and the name that requests give as a model."""
+    """A command of the test's own. Its launch has all the words as arguments."""
 
     kind, folder_name = "executable", "program"
     why_not_warm = "only vLLM can be forked"

@@ -35,7 +35,7 @@ class UnknownModel(BadInput):
 
 
 def require_own_vllm(build: Build) -> None:
-    """Before 3.11, `python -m` takes a `vllm` folder in the working directory for the build's."""
+    """Block if `python -m` would take a `vllm` folder here for the build's, as it does before 3.11."""
     shadow = Path("vllm", "__init__.py")
     is_old = tuple(map(int, build.python_version.split(".")[:2])) < (3, 11)
     if is_old and not build.image and shadow.exists() and (build.site_packages / shadow).exists():

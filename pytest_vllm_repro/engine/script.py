@@ -29,7 +29,7 @@ class _EndedScript(subprocess.CompletedProcess[str]):
 
 
 class Script(Program):
-    """Its launch has the script's path in place of a model."""
+    """A Python script. Its launch has the script's path in place of a model."""
 
     kind = folder_name = "script"
 

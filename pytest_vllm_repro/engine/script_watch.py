@@ -68,7 +68,7 @@ class ScriptDeathWatch(DeathWatch):
         return Cause(raised["exception"], raised["message"], frames) if raised else None
 
     def _mistake(self, own: Cause | None) -> str | None:
-        """Why the script's end says nothing about vLLM."""
+        """Return why the script's end says nothing about vLLM."""
         if self.progress.get("wants_input"):
             return "waits for input, and nobody is there to type it. Put the input in the script."
         if own and own.exception == "SystemExit" and own.frames[-1].file.endswith("/argparse.py"):

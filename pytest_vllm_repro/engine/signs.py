@@ -90,7 +90,7 @@ class VllmSigns(Signs):
         return vllm_signs.is_vital(child)
 
     def probes(self) -> list[Step]:
-        """A model that does not generate has other routes."""
+        """Return a completion, and then requests for models that do not generate text."""
         return [
             {"path": "/v1/completions", "body": COMPLETION},
             {"path": "/pooling", "body": {"model": OWN_MODEL, "input": "Hello"}},

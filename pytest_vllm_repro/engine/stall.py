@@ -33,7 +33,7 @@ class StallWatch:
         self.has_setbacks = False
         """Whether the engine has thrown work away since then, so that being busy gets it nowhere."""
         self.counts_tokens = True
-        """False once the server has answered without its token counters (`--disable-log-stats`)."""
+        """Whether `/metrics` shows progress. With `--disable-log-stats` it does not."""
 
     def restart(self) -> None:
         """Count the deadline from now."""

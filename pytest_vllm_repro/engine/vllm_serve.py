@@ -44,7 +44,7 @@ class VllmServe(Program):
         prepare_model(self.launch, launcher)
 
     def share_of(self, leased: Sequence[Device]) -> Sequence[Device]:
-        """With `--nnodes`, each engine plays one node and gets that node's part of the devices."""
+        """Return the devices of the node that this engine plays with `--nnodes`, and otherwise all."""
         nodes, rank = self.launch.value("nnodes") or "1", self.launch.value("node_rank") or "0"
         if not (nodes.isdigit() and rank.isdigit() and int(rank) < int(nodes) <= len(leased)):
             raise BadInput(

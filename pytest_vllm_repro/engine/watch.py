@@ -28,7 +28,7 @@ class Conditions:
     start_seconds: float
     hang_seconds: float
     computes_on_cpu: bool
-    """True on a CPU build and on simulated cards, where a thread inside the model is really at work."""
+    """Whether a thread inside the model is surely at work, as on a CPU build and on simulated cards."""
     device_trouble: Callable[[], str | None] = lambda: None
 
 
@@ -55,7 +55,7 @@ class Watch:
             self._trees, running.environment.get("FLASHINFER_WORKSPACE_BASE")
         )
         self._computing_since: dict[object, float] = {}
-        """By the last progress that the engine reported."""
+        """When computing was first seen, by the last progress that the engine reported."""
         self._has_computed_too_long = False
         self._looking = threading.Lock()
         self._over = threading.Event()
@@ -94,7 +94,7 @@ class Watch:
             time.sleep(_TICK)
 
     def end(self) -> None:
-        """Faults after we begin stopping the engine are ignored."""
+        """Stop watching, since what goes wrong while an engine is stopped does not count."""
         with self._looking:
             self._over.set()
 
@@ -176,7 +176,7 @@ class Watch:
         return self.phase == "serving" and not (self._stall and self._stall.has_setbacks)
 
     def _is_computing(self) -> bool:
-        """A thread that waits for a stuck GPU is inside the model too, but it does not move."""
+        """Return whether a thread moves inside the model. One that waits for a stuck GPU does not move."""
         pids = [process.pid for tree in self._trees() for process in tree.processes()]
         seen = set()
         for _ in range(_STACK_SAMPLES):

@@ -27,7 +27,7 @@ _MOST_EARLIER_REQUESTS = 6
 
 
 def suspects(history: list[Request]) -> tuple[Request, ...]:
-    """The last request, the one before it, and the first few that share a field with the last."""
+    """Return the last request, the one before it, and the first few that share a field with the last."""
     shared = varied_fields(history[-1:])
     related = [request for request in history[:-2] if varied_fields([request]) & shared][
         :_MOST_EARLIER_REQUESTS
@@ -67,7 +67,7 @@ class Confirmer:
         self._folder.save(finding)
 
     def confirm(self, findings: list[Finding]) -> None:
-        """Runs the reduced ones' files from a cold start. Those that their engine survives share one."""
+        """Run the reduced ones' files from a cold start. Those that their engine survives share one."""
         waiting = [finding for finding in findings if finding.state == "reduced"]
         if waiting and self._since:
             self._run(waiting, self._since, {"reproduced": "in the older build"}, warm=True)
@@ -112,7 +112,7 @@ class Confirmer:
                 self._folder.save(finding)
 
     def _label(self, finding: Finding, record: Record) -> None:
-        """A trigger is the same bug if it asks for the same, and gets the same reply on this build."""
+        """Name the shipped bug whose trigger asks for the same, and gets the same reply on this build."""
         found = scenario_from_json(finding.scenario, {})
         for name in finding.similar:
             if name not in self._triggers:
@@ -133,5 +133,5 @@ class Confirmer:
 
 
 def _reply(record: Record) -> str:
-    """Without the route, the kind of body that was wrong, or any number."""
+    """Return the error reply without its route, the kind of body that was wrong, or any number."""
     return QUOTED.sub("", failure_signature(record)[1].partition(" answered ")[2].replace('"', ""))

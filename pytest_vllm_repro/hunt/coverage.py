@@ -22,7 +22,7 @@ class Coverage:
     hardware: str = ""
     seed: int | None = None
     requests: int = 0
-    """Those that had a fair trial."""
+    """The number of requests that had a fair trial."""
     fields_tried: int = 0
     fields: int = 0
     """How many values of single fields the build's schema gives."""

@@ -9,7 +9,7 @@ Drawn = TypeVar("Drawn")
 
 
 def draw(strategy: SearchStrategy[Drawn], count: int, key: str) -> list[Drawn]:
-    """Without Hypothesis's first example, which is the simplest one whatever the seed."""
+    """Return examples without Hypothesis's first, which is the simplest one whatever the seed."""
     drawn: list[Drawn] = []
 
     @seed(key)

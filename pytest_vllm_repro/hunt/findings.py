@@ -118,7 +118,7 @@ class HuntFolder:
             raise Blocked(f"cannot write to {self.path}: {error.strerror}; choose another --out") from None
 
     def merge(self, other: Path) -> None:
-        """Of two findings with one cause, the one that got further stays. Progress stays with its folder."""
+        """Add another hunt's findings and coverage. Of two with one cause, the one that got further stays."""
         if not self._coverage_files(other, "**/") and not any(other.rglob(_FILE)):
             raise BadInput(f"{other} holds no hunt; give a folder that --out has written, or one above it")
         for name, file in self._coverage_files(other, "**/").items():

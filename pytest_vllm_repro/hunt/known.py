@@ -13,14 +13,14 @@ _INCIDENTAL = {"max_tokens", "temperature"}
 
 
 def surely_known(fault: Fault, catalogue: Catalogue) -> str | None:
-    """Only a root cause names its bug. Many bugs give the same reply, or hang."""
+    """Return the bug that names this crash's root cause. Many bugs give the same reply, or hang."""
     symptoms = ((bug.id, symptom) for bug in catalogue.bugs.values() for symptom in bug.symptoms)
     fitting = (id for id, symptom in symptoms if symptom.identifies_bug and symptom.matches(fault))
     return next(fitting, None) if fault.kind is FaultKind.CRASH else None
 
 
 def similar_triggers(fault: Fault, requests: list[Request], catalogue: Catalogue) -> Iterator[str]:
-    """Those with this error status, whose file names every field that the last request varies."""
+    """Yield the triggers with this error status whose file names every field that the last request varies."""
     fields = {field.rpartition(".")[2] for field in varied_fields(requests[-1:])}
     for test in (test for test in catalogue.tests if test.role == "trigger" and fault.status):
         source = Path(test.target.partition("::")[0]).read_text("utf-8")
@@ -30,7 +30,7 @@ def similar_triggers(fault: Fault, requests: list[Request], catalogue: Catalogue
 
 
 def asks_the_same(trigger: Scenario, found: Scenario) -> bool:
-    """Whether their flags are equal, and the request that failed in each varies the same fields."""
+    """Return whether their flags are equal, and the request that failed in each varies the same fields."""
     blamed = [step for step in trigger.steps if isinstance(step, Request) and step.blamed]
     last = [step for step in found.steps[-1:] if isinstance(step, Request)]
     same_fields = varied_fields(blamed) ^ varied_fields(last) <= _INCIDENTAL

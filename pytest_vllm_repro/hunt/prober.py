@@ -40,9 +40,9 @@ class RequestEffect:
     """What a request did."""
 
     fault: Fault | None = None
-    """Only one that counts as a finding."""
+    """The fault, if it counts as a finding."""
     reply: Reply | None = None
-    """None if the engine is gone, or if the reply broke a promise."""
+    """The reply, or None if the engine is gone or broke a promise."""
 
 
 class Prober:
@@ -123,7 +123,7 @@ class Prober:
         return self._noted(run_once(self._trial(plan), start, known_bugs=self._known_bugs))
 
     def _ask(self, request: Request, plan: Plan) -> tuple[Result | None, Reply | None]:
-        """A request that goes well gets no result, since the next one proves that the engine lives."""
+        """Send a request. One that goes well gets no result, since the next proves that the engine lives."""
         assert self.engine
         self.requests += 1
         self.history.append(request)

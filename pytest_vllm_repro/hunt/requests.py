@@ -40,7 +40,7 @@ class Variation:
     field: str
     """Dotted, if it is inside an object. Empty for the whole body."""
     value: Any
-    """Of the outermost field."""
+    """The value of the outermost field."""
 
 
 class Requests:
@@ -94,7 +94,7 @@ def _some(values: Sequence[Any], most: int, chance: random.Random) -> list[Any]:
 
 
 def varied_fields(requests: Iterable[Request]) -> set[str]:
-    """Those that differ from the plainest request's, with the fields directly inside them."""
+    """Return the fields that differ from the plainest request's, and those directly inside them."""
     fields = set()
     for body in (request.body for request in requests if isinstance(request.body, dict)):
         for name, value in body.items():

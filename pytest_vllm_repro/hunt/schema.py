@@ -49,7 +49,7 @@ class OpenApi:
         self._document = document
 
     def fields_by_route(self) -> dict[str, Schema]:
-        """Of each route that takes JSON. Where it takes several kinds of body, the first."""
+        """Return the fields of each route that takes JSON. Of several kinds of body, the first counts."""
         routes = {}
         for path, methods in self._document["paths"].items():
             content = methods.get("post", {}).get("requestBody", {}).get("content", {})
@@ -69,7 +69,7 @@ class OpenApi:
             yield schema
 
     def values(self, schema: Schema, depth: int = 0) -> Iterator[tuple[str, Any]]:
-        """Each with the inner field that it varies, as `.name`. The first is the most ordinary."""
+        """Yield values, each with the inner field that it varies, as `.name`. The plainest comes first."""
         for alternative in self._alternatives(schema) if depth < _DEEPEST else ():
             if alternative.get("properties"):
                 yield from self._objects(alternative, depth + 1)

@@ -167,7 +167,7 @@ class Hunt:
                 self._try_options(dict(half), requests)
 
     def _try_setup(self, launch: Launch, requests: Iterable[Request]) -> bool:
-        """Whether it generated an answer to any of them."""
+        """Return whether it generated an answer to any of them."""
         if self._steering.avoids(launch):
             self._prober.coverage.avoided += 1
             return False

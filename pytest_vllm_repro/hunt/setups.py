@@ -26,7 +26,7 @@ _QUESTION = GUEST_DIR / "preflight" / "vllm_repro_options.py"
 
 
 def accepted_options(build: Build, hardware: str, lease: Callable[[], TrialEngines]) -> list[Flags]:
-    """Each holds one option with a value that passes the build's checks. A build is asked once."""
+    """Return each option with a value that passes the build's checks. A build is asked once."""
     cached = cache_dir() / "options" / digest(build.id, hardware, _QUESTION.read_text(encoding="utf-8"))
     with suppress(OSError, ValueError):
         return list(json.loads(cached.read_bytes()))

@@ -23,7 +23,7 @@ def _has_setup(launch: Launch, fatal: Scenario) -> bool:
 class Steering:
     def __init__(self) -> None:
         self.deaths: Counter[str] = Counter()
-        """By the finding's id."""
+        """The number of deaths, by the finding's id."""
         self._reduced: dict[str, Scenario] = {}
 
     def learn(self, finding: Finding) -> None:

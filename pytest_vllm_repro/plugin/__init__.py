@@ -130,7 +130,7 @@ def pytest_configure_node(node: WorkerController) -> None:
 
 
 def _activate(config: pytest.Config) -> tuple[Target, ...]:
-    """Registers the rest of the plugin, once, and returns the builds and cards that were named."""
+    """Register the rest of the plugin, once, and return the builds and cards that were named."""
     from pytest_vllm_repro.plugin.activation import activate
 
     return activate(config).targets

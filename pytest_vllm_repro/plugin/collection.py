@@ -56,7 +56,7 @@ class Collection:
             items[index] = item
 
     def _keep_only(self, items: list[pytest.Item], tests: set[str]) -> None:
-        """A node id cannot name one parameter set, because the build is added to it."""
+        """Keep the named parameter sets. A node id cannot name one, because the build is added to it."""
         functions = {test.partition("[")[0] for test in tests}
 
         def unwanted(item: pytest.Item) -> bool:
@@ -102,7 +102,7 @@ def _catalogue_entry(item: pytest.Function) -> dict[str, Any]:
 
 
 def in_order(items: Sequence[pytest.Item], settings: Settings) -> list[pytest.Item]:
-    """By target, fork server and Ray cluster, then shared engine. A group takes its first test's place."""
+    """Sort by target, fork server, Ray cluster and shared engine. A group takes its first test's place."""
     targets = {target: index for index, target in enumerate(settings.targets)}
     firsts: dict[Hashable, int] = {}
 

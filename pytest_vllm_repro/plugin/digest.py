@@ -17,7 +17,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def source_digest(path: Path, function: str, fixtures: Collection[str] = ()) -> str:
-    """Of the test, all that its module shares, its helper modules and the conftest files of its fixtures.
+    """Return a hash of the test, what its module shares, its helper modules and its fixtures' conftests.
 
     Other tests, comments, docstrings, layout and installed packages are left out.
     """
@@ -83,7 +83,7 @@ def _scripts_named(path: Path, parts: Iterable[ast.AST]) -> list[Path]:
 
 
 def _conftests(path: Path, fixtures: Collection[str]) -> Iterator[Path]:
-    """A fixture may be defined there, or imported."""
+    """Return the conftest files that define or import one of the fixtures."""
     for file in filter(os.path.isfile, (folder / "conftest.py" for folder in path.parents)):
         try:
             nodes = ast.walk(_split(file)[0])
@@ -120,7 +120,7 @@ def _imported_by(path: Path, code: ast.AST) -> list[Path]:
 
 
 def _files_along(roots: Iterable[Path], names: list[str]) -> list[Path]:
-    """For `a.b`, the files of `a` and of `a.b`, under the first root that has any."""
+    """Return the files of `a` and of `a.b` for the module `a.b`, under the first root that has any."""
     for root in roots:
         stems = [root.joinpath(*names[: count + 1]) for count in range(len(names))]
         files = (file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")))

@@ -68,7 +68,7 @@ def _plain_parameters(item: pytest.Function) -> str:
 
 
 def _read(item: pytest.Item, name: str, parse: Callable[..., T]) -> list[T]:
-    """The test's markers of this name, nearest first, checked by calling `parse` with their arguments."""
+    """Return the test's markers of this name, nearest first, as `parse` reads their arguments."""
     parsed = []
     for mark in item.iter_markers(name):
         try:

@@ -47,7 +47,7 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def read_targets(config: pytest.Config) -> tuple[Target, ...]:
-    """Each build on each card."""
+    """Return each named build on each named card."""
     hosts = _simulated_hosts(config)
     texts = setting(config, "vllm") or ([None] if hosts else [])
     try:

@@ -22,7 +22,7 @@ def auto_worker_count(config: pytest.Config, usual: int) -> int:
 
 
 def leave_crash_record(settings: Settings, nodeid: str, record: Record) -> None:
-    """Keeps the record that stands for this test should its worker die."""
+    """Keep the record that stands for this test should its worker die."""
     with suppress(OSError):  # The controller says so when the results folder cannot be written.
         settings.run_folder.mkdir(parents=True, exist_ok=True)
         _crash_record_path(settings, nodeid).write_text(json.dumps(record), encoding="ascii")

@@ -24,11 +24,11 @@ class UpgradeAnswer:
     outcomes: list[UpgradeOutcome] = field(default_factory=list)
     known_bugs: list[BugOnBothBuilds] = field(default_factory=list)
     test_files: dict[str | None, Path] = field(default_factory=dict)
-    """By simulated card."""
+    """The saved test file of each simulated card, or of None for real devices."""
 
     @property
     def safe(self) -> bool | None:
-        """One harmful difference decides, whatever else could not be tried."""
+        """Whether the upgrade is safe, or None without a fair trial. One harmful difference decides."""
         breaks = any(difference.breaks for outcome in self.outcomes for _, difference in outcome.differences)
         if breaks or any(bug.is_new for bug in self.known_bugs):
             return False
@@ -71,7 +71,7 @@ class UpgradeAnswer:
         }
 
     def _differences(self, outcome: UpgradeOutcome) -> list[dict[str, Any]]:
-        """One change often shows in several checks."""
+        """Return each difference once, with all the checks in which it showed."""
         entries: dict[str, dict[str, Any]] = {}
         for check, difference in outcome.differences:
             first = asdict(difference) | {"hardware": outcome.hardware, "checks": []}
@@ -80,7 +80,7 @@ class UpgradeAnswer:
         return list(entries.values())
 
     def _bisect(self, check: str, difference: Difference, card: str | None) -> str | None:
-        """Only where a saved test fails on it."""
+        """Return the command that would bisect a difference, if a saved test fails on it."""
         file = self.test_files.get(card)
         if (
             not file

@@ -61,7 +61,7 @@ class BugOnBothBuilds:
 def triggers_for(
     cases: Catalogue, flags: Mapping[str, object], platform: Platform, devices: Inventory
 ) -> list[CaseTest]:
-    """One trigger for each bug that some release is known to have. A fixed bug can come back."""
+    """Return one trigger for each bug that some release is known to have. A fixed bug can come back."""
     chosen: dict[str | None, CaseTest] = {}
     for test in cases.tests:
         can_run = test.role == "trigger" and not test.needs.unmet(devices, platform)
@@ -87,7 +87,7 @@ def features(options: Mapping[str, object]) -> set[str]:
 
 
 def _options_of(test: CaseTest) -> Iterator[tuple[str, object]]:
-    """The keywords and fixtures of the test's source, and of the names of its module that it uses."""
+    """Return the keywords and fixtures of the test's source, and of the names of its module that it uses."""
     path, _, name = test.target.partition("::")
     defined: dict[str, ast.stmt] = {}
     for node in ast.parse(Path(path).read_bytes()).body:

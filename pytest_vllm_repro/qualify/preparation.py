@@ -18,7 +18,7 @@ _OF_THE_LOG = ("VLLM_LOGGING_LEVEL", "VLLM_CONFIGURE_LOGGING", "VLLM_LOGGING_CON
 
 
 def own_build(deployment: Deployment, to: Spec) -> Spec:
-    """The build of the file's image, in the same form as `to`, so that only the version differs."""
+    """Return the build of the file's image, in the same form as `to`, so that only the version differs."""
     if not deployment.image and deployment.version:
         return _in_form_of(to, deployment.version)
     if not deployment.image:

@@ -36,7 +36,7 @@ class Probe:
     name: str
     path: str
     body: dict[str, Any] | None = None
-    """None for a GET."""
+    """The JSON to send, or None for a GET."""
     twice: bool = False
     """The second reply counts."""
     after_cancellation: bool = False
@@ -59,14 +59,14 @@ class Probe:
 
 
 class _LongText(str):
-    """In a saved test it takes one line."""
+    """A repeated sentence, which takes one line in a saved test."""
 
     def __repr__(self) -> str:
         return f"{_SENTENCE!r} * {len(self) // len(_SENTENCE)}"
 
 
 def served_models(engine: Engine) -> list[dict[str, Any]]:
-    """The model first, and then its other names and its adapters."""
+    """Return the model first, and then its other names and its adapters."""
     with suppress(ValueError, LookupError, TypeError):
         return list(engine.get("/v1/models").json()["data"])
     return []
@@ -134,7 +134,7 @@ def _text_of(engine: Engine, tokens: int) -> str:
 
 
 def _comparable(path: str, body: dict[str, Any], flags: Mapping[str, object]) -> dict[str, Any]:
-    """Greedy unless the request says otherwise, and with what it takes to explain a difference."""
+    """Return the body, greedy unless it says otherwise, and asking for what explains a difference."""
     most = flags.get("max_logprobs")
     likeliest = most if isinstance(most, int) and 0 <= most < _LIKELIEST else _LIKELIEST
     if path not in (CHAT, COMPLETIONS) or body.get("n", 1) != 1:
@@ -146,7 +146,7 @@ def _comparable(path: str, body: dict[str, Any], flags: Mapping[str, object]) ->
 
 
 def users_probes(requests: list[Probe], engine: Engine, flags: Mapping[str, object]) -> Iterator[Probe]:
-    """A request for a model that this server does not have goes to the one that it has."""
+    """Yield the user's requests. One for a model that this server lacks goes to the one that it has."""
     names = [entry.get("id") for entry in served_models(engine)]
     for probe in requests:
         body = probe.body or {}

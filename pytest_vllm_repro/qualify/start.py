@@ -15,7 +15,7 @@ from pytest_vllm_repro.verdict.judge import Verdict
 @dataclass(frozen=True)
 class Start:
     serves: bool | None = None
-    """None when the start shows nothing about vLLM, as after a gap in the simulation."""
+    """Whether it served, or None if the start shows nothing about vLLM, as after a gap in the simulation."""
     error: str | None = None
     fault: Fault | None = None
     capacity: Capacity = field(default_factory=Capacity)

@@ -65,7 +65,7 @@ class Upgrade:
         self._probes: list[Probe] = []
 
     def run(self, requests: list[Probe], limit: float, seconds: float) -> UpgradeOutcome:
-        """All of the old build's checks come first, since a GPU holds one engine at a time."""
+        """Run the old build's checks and then the new one's, since a GPU holds one engine at a time."""
         outcome, old = self.outcome, self._old
         outcome.old, outcome.hardware = self._start(old, START), old.hardware
         outcome.covers = old.covers
@@ -104,7 +104,7 @@ class Upgrade:
             self.outcome.obstacles.append(f"{self._old.build.spec} fails its first requests: {judged.reason}")
 
     def _start_new(self) -> bool:
-        """Goes on without the options that it does not know, so that one run finds the other changes too."""
+        """Go on without the options that it does not know, so that one run finds the other changes too."""
         outcome, contender = self.outcome, self._new.contender
         outcome.new = started = self._start(self._new, START)
         if outcome.old.serves and (unknown := _unknown_options(started, self._deployment)):
@@ -175,7 +175,7 @@ class Upgrade:
                     )
 
     def _count(self, check: str, judged: Judgement, found: list[Difference]) -> bool:
-        """Whether the check was a fair trial."""
+        """Return whether the check was a fair trial."""
         is_our_error = judged.fault and judged.fault.kind is FaultKind.BODY and judged.fault.log is None
         if not judged.is_fair or is_our_error:
             self.outcome.obstacles.append(f"{check} on {self._new.build.spec}: {judged.reason}")
@@ -229,7 +229,7 @@ def default_check(name: str) -> str:
 
 
 def _lacks(build: Build, module: str) -> bool:
-    """The checks always run `vllm serve`, so only the build's files can tell."""
+    """Return whether the build's files lack the module. The checks cannot tell, as they run `vllm serve`."""
     modules = build.image.entry_modules if build.image else entry_modules(build.site_packages / "vllm")
     return bool(modules) and module not in modules
 

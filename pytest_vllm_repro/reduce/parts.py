@@ -120,7 +120,7 @@ def with_launch(scenario: Scenario, **changes: Any) -> Scenario:
 
 
 def _untimed(step: Step) -> Step:
-    """A client that gave up waiting keeps its patience."""
+    """Return the step without its timing. A client that gave up waiting keeps its patience."""
     gave_up = isinstance(step, Request) and step.leaves_after == 0
     return replace(step, sent=0, ended=(step.ended or 0) - step.sent if gave_up else 0)
 

@@ -50,7 +50,7 @@ class Reducer:
         self._known: dict[str, Record] = {}
 
     def shrink(self) -> None:
-        """Until no single change is left to make: what one part needed may have left with another."""
+        """Shrink until no single change is left to make: what one part needed may have left with another."""
         before = None
         while before != self.best:
             before = self.best
@@ -78,7 +78,7 @@ class Reducer:
         return part.kind != "argument" or "{" in part.name
 
     def _with_generated_models(self) -> dict[str, Scenario]:
-        """The closest to the real model first."""
+        """Return the scenario with each generated model, the closest to the real one first."""
         launch = self.best.launch
         if not isinstance(launch.model, str):
             return {}
@@ -102,7 +102,7 @@ class Reducer:
             return None
 
     def _drop(self, parts: list[Part]) -> None:
-        """All at once if possible, otherwise each half in turn: few runs when few parts matter."""
+        """Drop all the parts at once if possible, and otherwise each half in turn."""
         if not parts or self._adopt_if_reproduced(without(self.best, parts), f"without {_names(parts)}"):
             return
         if len(parts) > 1:

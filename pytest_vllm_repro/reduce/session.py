@@ -129,7 +129,7 @@ class ReductionSession:
         )
 
     def _replay(self, original: Scenario) -> None:
-        """Unless the recording shows the bug, every later miss would be blamed on the wrong thing."""
+        """Require that the recording shows the bug, or later misses would be blamed on the wrong thing."""
         record = self._try(original, "its recording, replayed")
         if self._fixed and record["build"]["spec"] == self._fixed.label:
             raise Blocked(
@@ -179,7 +179,7 @@ class ReductionSession:
         ).record
 
     def _written(self, scenario: Scenario) -> ChosenTest:
-        """As a case in a folder that has none of the project's settings."""
+        """Write the scenario as a case, in a folder that has none of the project's settings."""
         # A folder for each, or Python could take one's compiled code for the next's.
         copy = self._chosen.results / f"case-{self._runs}" / self._case_file.name
         write_files(copy.parent, {**scenario.files, copy.name: self._source(scenario).encode()})
@@ -199,7 +199,7 @@ class ReductionSession:
         return case_source(self._bug, scenario, test.needs, "Shrunk by `vllm-repro reduce`.", [remark])
 
     def _confirm(self, scenario: Scenario) -> str | None:
-        """Runs the case as it is written."""
+        """Run the case as it is written."""
         self._resources.close()
         written = self._written(scenario)
         record = self._counted(

@@ -115,7 +115,7 @@ def without_other_tests(source: bytes, name: str) -> str:
 
 
 def relaunched_source(source: bytes, name: str, launch: Launch) -> str:
-    """The test of this name as it was written, but with this launch for its engine or its pair."""
+    """Return the test of this name as it was written, but with this launch for its engine or its pair."""
     tree = ast.parse(without_other_tests(source, name))
     call = ast.parse(_serve(Scenario({FIRST_ENGINE: launch})), mode="eval").body
     assert isinstance(call, ast.Call)

@@ -33,7 +33,7 @@ _MODULES = r"(?:.*/)?(?:(?!test_|conftest)[^/]*\.(?:py|so)|[^/]*\.(?:dist|egg)-i
 
 
 def named_paths(launch: Launch) -> dict[str, str]:
-    """Each as it was written, with the pattern of the files that count in a folder."""
+    """Map each path that a launch names, as it was written, to the pattern of its files that count."""
     named = dict(_inputs(launch.model)) if isinstance(launch.model, str) else {}
     if isinstance(launch.model, GeneratedModel) and os.path.isdir((own := launch.model.own_files).source):
         named[own.source] = "|".join(map(re.escape, own.names))
@@ -52,7 +52,7 @@ def named_paths(launch: Launch) -> dict[str, str]:
 
 
 def _inputs(data: object) -> Iterator[tuple[str, str]]:
-    """A word may be a path, NAME=PATH, or JSON that holds some."""
+    """Yield the paths in a word, which may be a path, NAME=PATH, or JSON that holds some."""
     if isinstance(data, dict):
         for name, value in data.items():
             yield from () if may_name_secret(name) else _inputs(value)
@@ -87,7 +87,7 @@ class GivenFiles:
     def __init__(self, results: Path) -> None:
         self._results = results.resolve()
         self.contents: dict[str, bytes] = {}
-        """By their paths in the evidence folder."""
+        """The copies, by their paths in the evidence folder."""
         self.left_in_place: list[str] = []
         """Too large to copy, or gone."""
         self._new_paths: dict[str, str] = {}
@@ -111,7 +111,7 @@ class GivenFiles:
                 self._new_paths[written] = str(source)
 
     def _add_media(self, written: str) -> None:
-        """A file outside the allowed folders was refused by the engine, so it is not copied."""
+        """Copy a media file. One outside the allowed folders was refused by the engine, so it stays out."""
         for folder, name in self._media_folders.items():
             source = Path(os.path.abspath(written))
             is_inside = os.path.isfile(source) and source.resolve().is_relative_to(folder.resolve())
@@ -153,7 +153,7 @@ class GivenFiles:
 
 
 def with_texts(data: Any, change: Callable[[str], str]) -> Any:
-    """A copy of JSON-like `data` in which every string is changed."""
+    """Return a copy of JSON-like `data` in which every string is changed."""
     if isinstance(data, Mapping):
         return {name: with_texts(value, change) for name, value in data.items()}
     if isinstance(data, list | tuple):

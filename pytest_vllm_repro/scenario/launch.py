@@ -23,7 +23,7 @@ Model = GeneratedModel | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Deadlines:
-    """In seconds: for an engine to serve, and for its next token."""
+    """The seconds that an engine has to begin serving, and for its next token."""
 
     start: float
     hang: float
@@ -44,7 +44,7 @@ class Launch:
         return option_values(self._given())
 
     def sets(self, flag: str) -> bool:
-        """Whether the test itself decides this option, in any spelling."""
+        """Return whether the test itself decides this option, in any spelling."""
         named = (option.name for option in self._given())
         return flag in self.flags or flag in self._configured() or flag in named
 
@@ -117,7 +117,7 @@ class Launch:
 def describe_launch(
     model: Model | None = None, /, *args: object, env: Mapping[str, object] | None = None, **flags: Any
 ) -> Launch:
-    """Checks the arguments of `vllm_serve` and of the `vllm` marker."""
+    """Check the arguments of `vllm_serve` and of the `vllm` marker."""
     if isinstance(model, str) and model.startswith("--"):
         model, args = None, (model, *args)
     launch = Launch("", checked_args(args), flags, checked_env(env))

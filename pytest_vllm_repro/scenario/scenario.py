@@ -16,7 +16,7 @@ VLLM_SERVE = "vllm serve"
 
 @dataclass(frozen=True)
 class Request:
-    """Its payload is one of `body`, `content` and `file`."""
+    """A recorded request. Its payload is one of `body`, `content` and `file`."""
 
     number: int
     """Its place among the test's requests, from 1, also once others are dropped. 0: the plugin's probe."""
@@ -81,12 +81,12 @@ class Start:
 @dataclass(frozen=True)
 class Scenario:
     engines: Mapping[str, Launch]
-    """By name, in the order of their starts."""
+    """Each engine's launch by its name, in the order of their starts."""
     steps: tuple[Step, ...] = ()
     ray_nodes: Mapping[str, int] = field(default_factory=dict)
     """The size of the Ray cluster of each engine that has one."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """By their paths in the evidence folder."""
+    """The contents of files, by their paths in the evidence folder."""
     deadlines: Deadlines | None = None
     starts: Mapping[str, Start] = field(default_factory=dict)
     """An engine without one is a `vllm serve` that waits for no other."""
@@ -159,6 +159,6 @@ def scenario_from_json(data: Mapping[str, Any], files: Mapping[str, bytes]) -> S
 
 
 def _implied_starts(engines: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """A scenario that stores no starts marks a script in its launch, and a pair by its engines' names."""
+    """Read the starts of a scenario that marks a script in its launch, and a pair by its engines' names."""
     starts = {name: {"program": "script"} for name, launch in engines.items() if "is_script" in launch}
     return starts | ({"consumer": {"takes_kv_from": "producer"}} if "consumer" in engines else {})

@@ -31,7 +31,7 @@ class ScriptFile:
 
     @property
     def devices(self) -> int:
-        """As far as literal keywords, such as `tensor_parallel_size=2`, tell."""
+        """The number of devices, as far as literal keywords such as `tensor_parallel_size=2` tell."""
         sizes: dict[str, int] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.keyword) and node.arg in DEVICE_SIZES:
@@ -50,7 +50,7 @@ class ScriptFile:
 
 
 def is_script(path: Path) -> bool:
-    """A Python file with no tests, or one that imports vLLM and calls its tests itself."""
+    """Return whether it is a Python file with no tests, or one that imports vLLM and calls its own tests."""
     if path.suffix != ".py" or not path.is_file():
         return False
     try:
@@ -66,7 +66,7 @@ def is_script(path: Path) -> bool:
 
 
 def read_script(path: str | os.PathLike[str]) -> ScriptFile:
-    """Raises BadInput for a file that cannot show anything about vLLM."""
+    """Raise BadInput for a file that cannot show anything about vLLM."""
     files, trees = [Path(path)], []
     for file in files:  # The list grows as imports are found.
         trees.append(_parse(file))

@@ -31,7 +31,7 @@ def size_of(flags: Mapping[str, Any], name: str) -> int:
 
 
 def generated_model_for(architecture: str | None, flags: Mapping[str, Any]) -> GeneratedModel:
-    """A model of the same family where there is one, large enough for these flags."""
+    """Return a model of the same family where there is one, large enough for these flags."""
     family = FAMILIES.get(architecture or "", models.llama)
     config = family().config
     config = config.get("text_config", config)

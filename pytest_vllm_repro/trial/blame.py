@@ -219,7 +219,7 @@ class _Statement:
 
 
 def _accepts(statement: ast.stmt, status: int) -> bool:
-    """Whether it is an assertion that this status satisfies, such as `== 400` or `.is_error`."""
+    """Return whether it is an assertion that this status satisfies, such as `== 400` or `.is_error`."""
     if not isinstance(statement, ast.Assert):
         return False
     negations = (part for part in ast.walk(statement.test) if isinstance(_attribute(part, "op"), ast.Not))

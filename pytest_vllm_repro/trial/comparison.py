@@ -24,7 +24,7 @@ _MEMORY_RETURN_SECONDS = 120
 
 
 def on_same_devices(engines: TrialEngines, build: Build) -> TrialEngines:
-    """Engines of `build` under the lease of `engines`. They are stopped when that is released."""
+    """Return engines of `build` under the lease of `engines`. They are stopped when that is released."""
     own, lease = engines.launcher, copy.copy(engines.launcher.lease)
     if build.platform != own.build.platform:
         raise BadInput(
@@ -64,7 +64,7 @@ class Contender:
         return self._engine
 
     def replace_if_faulty(self) -> None:
-        """A fault is final for the engines that had it."""
+        """Begin with new engines after a fault, since that is final for those that had it."""
         if self.engines.first_fault.fault:
             self.engines.stop()
             self.engines = on_same_devices(self.engines, self.engines.launcher.build)
@@ -77,7 +77,7 @@ class Contender:
 
 
 def short_load(platform: str, context: int | None = None) -> Load:
-    """One run of it takes seconds."""
+    """Return a load that takes seconds."""
     count, prompt, answer = (4, 16, 16) if platform == "cpu" else (64, 512, 128)
     half = context // 2 if context else max(prompt, answer)
     return Load(rate=math.inf, count=count, input_tokens=min(prompt, half), output_tokens=min(answer, half))
@@ -109,7 +109,7 @@ class Comparison:
         return self._reference.engine()
 
     def assert_not_slower(self, load: Load, *, by: float = 0.2, seconds: float = 300) -> None:
-        """Raises the `Slowdown` symptom for a loss of more than `by` of the reference's throughput."""
+        """Raise the `Slowdown` symptom for a loss of more than `by` of the reference's throughput."""
         __tracebackhide__ = True
         if not 0 < by < 1:
             raise BadInput(f"by={by!r}: give a share of the throughput between 0 and 1, such as 0.2")

@@ -121,7 +121,7 @@ class TrialEngines:
         return spare
 
     def pass_on_cluster(self) -> "TrialEngines | None":
-        """Stops the engines. Returns the next test's, on the same lease, if it can have this Ray cluster."""
+        """Stop the engines. Return the next test's, on the same lease, if it can have this Ray cluster."""
         if self.launcher.fork_servers is None or self.launcher.build.image or len(self.clusters) != 1:
             return None
         if self.first_fault.fault and self.first_fault.fault.kind is FaultKind.HANG:
@@ -160,7 +160,7 @@ class TrialEngines:
         return self.first_fault.fault
 
     def prove_alive(self) -> None:
-        """Raises EngineFault unless every engine generates, and answers what any client has asked of it."""
+        """Raise EngineFault unless every engine generates, and answers what any client has asked of it."""
         for server in self.servers:
             patience = max(self.deadlines.start, 2 * self.deadlines.hang)
             server.await_pending(patience)
@@ -180,7 +180,7 @@ class TrialEngines:
         return sorted(every, key=lambda exchange: exchange.sent)
 
     def stop(self) -> None:
-        """Ends the processes, and keeps their logs until `close`."""
+        """End the processes, and keep their logs until `close`."""
         with ExitStack() as stopping:
             for cluster in self.clusters:
                 stopping.callback(cluster.stop)

@@ -36,12 +36,12 @@ class Target:
         return self.simulated.inventory() if self.simulated else inventory()
 
     def options(self) -> list[str]:
-        """The pytest options that name it."""
+        """Return the pytest options that name it."""
         build = [] if self.spec.kind is Kind.AMBIENT else [f"--vllm={self.spec.label}"]
         return [*build, f"--vllm-simulate={self.simulated.label}"] if self.simulated else build
 
     def could_be_simulated(self) -> bool:
-        """As far as the spec's text tells."""
+        """Return whether the spec's text allows simulated cards."""
         try:
             parse_spec(self.spec.text or None, simulated=True)
         except BadInput:
@@ -82,9 +82,9 @@ class Plan:
     node_id: str = ""
     path: str = ""
     doc: str = ""
-    """Of the test's file, where a case explains its bug."""
+    """The docstring of the test's file, where a case explains its bug."""
     folder: str | None = None
-    """Relative to pytest's root folder. A shipped case has none, since it is the same wherever it lies."""
+    """The test's folder, relative to pytest's root. A shipped case is the same anywhere, and has none."""
     releases: tuple[ReleaseNeed, ...] = ()
     flags: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
@@ -96,7 +96,7 @@ class Plan:
     """Whether a failed assertion is about the engine's answer, though no `WrongAnswer` says so."""
     needs_timing: bool = False
     parameters: str = "{}"
-    """As JSON, those of the test's parameters that are plain data."""
+    """The JSON of those of the test's parameters that are plain data."""
 
     @property
     def spec(self) -> Spec:

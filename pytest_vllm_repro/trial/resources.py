@@ -50,7 +50,7 @@ class SessionResources:
         return Trial(plan, devices, self.settings, self.build, warm=warm, take_kept=self._take_kept)
 
     def _take_kept(self, plan: Plan) -> TrialEngines | None:
-        """What was kept, if it suits this test and is still well. Otherwise it is stopped."""
+        """Return what was kept, if it suits this test and is still well. Otherwise it is stopped."""
         if self._kept and _suits(*self._kept, plan) and self._kept[1].fault() is None:
             (_, engines), self._kept = self._kept, None
             return engines
@@ -58,7 +58,7 @@ class SessionResources:
         return None
 
     def release(self, trial: Trial, following: Plan | None) -> None:
-        """Stops everything, but for an engine or a Ray cluster that the next test can use as it is."""
+        """Stop everything, but for an engine or a Ray cluster that the next test can use as it is."""
         if trial.opened is None:
             if self._kept and not (following and _suits(*self._kept, following)):
                 self.clear()
@@ -96,7 +96,7 @@ def _left_for(following: Plan, trial: Trial, engines: TrialEngines) -> TrialEngi
 
 
 def _is_left_well(trial: Trial, engines: TrialEngines) -> bool:
-    """A crash that this test set off must not become the next test's verdict."""
+    """Return whether the engine can serve the next test, which a crash set off by this one must not hit."""
     has_trouble = engines.first_fault.fault or engines.has_pending_requests or not trial.covers.every_call
     if trial.judgement is UNJUDGED or has_trouble:
         return False

@@ -17,7 +17,7 @@ class Settings:
     results: Path
     run_id: str = field(default_factory=new_run_id)
     targets: tuple[Target, ...] = ()
-    """Empty when the vLLM beside pytest is meant, on the host's own devices."""
+    """The builds and cards. It is empty when the vLLM beside pytest is meant, on the host's own devices."""
     expect: Expectation = None
     trials: int = 1
     start_timeout: float = 900

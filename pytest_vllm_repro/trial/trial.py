@@ -103,7 +103,7 @@ class Trial:
             self.opened.close()
 
     def begin(self) -> None:
-        """Skips before installing where it can, and again once the build is known."""
+        """Skip before installing where it can, and again once the build is known."""
         self._require(None)
         self.installed = self._install(self.plan.spec)
         self.installed = self.devices.adapt(self.installed)
@@ -152,7 +152,7 @@ class Trial:
         return self._settle(self._fault_behind(self.ending), known_bugs)
 
     def conclude_teardown(self, error: BaseException | None, known_bugs: Iterable[Bug] = ()) -> None:
-        """What the fixtures' teardown and the last requests do to the engine is this test's doing too."""
+        """Judge what the fixtures' teardown and the last requests did to the engine, as this test's doing."""
         earlier, engines = self.judgement, self.opened
         if engines is None or earlier.verdict is Verdict.BLOCKED:
             return
@@ -180,7 +180,7 @@ class Trial:
         )
 
     def _fault_behind(self, ending: BaseException | None) -> Fault | None:
-        """An engine's fault comes before any skip or block that follows it."""
+        """Return the fault behind an ending. An engine's fault comes before any skip or block after it."""
         if isinstance(ending, Unavailable):
             return self._unless_skipped_over(observed_fault(self.opened, None, self._began))
         if _why_blocked(ending):
@@ -190,7 +190,7 @@ class Trial:
         return observed_fault(self.opened, ending, self._began, judges_answers=judges_answers)
 
     def _unless_skipped_over(self, fault: Fault | None) -> Fault | None:
-        """A test may try its options, and skip if the build's parser lacks them."""
+        """Return the fault, unless the test tried its options and skipped because the parser lacks them."""
         is_skipped = fault and fault.kind is FaultKind.REJECTED and isinstance(self.ending, Unavailable)
         return None if is_skipped else fault
 

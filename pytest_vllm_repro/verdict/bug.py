@@ -27,12 +27,12 @@ Releases = str | Sequence[str]
 
 @dataclass(frozen=True, init=False)
 class Bug:
-    """Any one symptom may match. `affects` holds PEP 440 specifiers; without it nothing is expected."""
+    """A known bug. Any one symptom may match. `affects` holds PEP 440 specifiers, or nothing is expected."""
 
     id: str
     title: str
     url: str
-    """Empty for a bug that has no public report."""
+    """The report's address. It is empty for a bug that has no public report."""
     symptoms: tuple[Symptom, ...]
     affects: tuple[str, ...]
     flaky: bool

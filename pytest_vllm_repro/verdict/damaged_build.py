@@ -20,7 +20,7 @@ _LACKS_A_FILE = re.compile(
 
 
 def damage_behind(judgement: Judgement, build: Build) -> str | None:
-    """What is wrong with the build, and the fix. Looking takes seconds, so it needs a suspicion."""
+    """Return what is wrong with the build, and the fix. Looking takes seconds, so it needs a suspicion."""
     fault = judgement.fault
     if fault is None or fault.kind not in (FaultKind.CRASH, FaultKind.HTTP) or build.image:
         return None

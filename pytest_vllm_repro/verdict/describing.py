@@ -70,7 +70,7 @@ def symptom_of(cause: Cause, *, class_is_known: bool = True) -> Crash:
 
 
 def gpu_fault_in(cause: Cause) -> Crash | None:
-    """Any later CUDA call can report such a fault, so only its kind and the engine's step stay the same."""
+    """Return a GPU fault's symptom. Any later CUDA call can report it, so only its kind and step count."""
     fault = GPU_FAULT.search(cause.message)
     steps = [frame for frame in cause.frames if not _INSIDE_THE_MODEL.search(frame.file)]
     step = _frame(replace(cause, frames=tuple(steps)))

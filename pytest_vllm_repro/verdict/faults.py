@@ -80,7 +80,7 @@ class FirstFault:
         self._fault: Fault | None = None
 
     def record(self, diagnose: Callable[[], Fault]) -> None:
-        """Takes a function because a diagnosis takes time, in which later faults must not get ahead."""
+        """Keep the first fault. It takes a function so that no later fault overtakes the diagnosis."""
         with self._lock:
             if self._fault is None:
                 try:

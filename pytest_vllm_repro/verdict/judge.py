@@ -19,7 +19,7 @@ _REFUSALS = frozenset({"ValidationError", "ValueError", "NotImplementedError"})
 
 
 class Verdict(StrEnum):
-    """In order of precedence: one hit wins, and any fair trial beats an unfair one."""
+    """The verdicts in order of precedence: one hit wins, and any fair trial beats an unfair one."""
 
     REPRODUCED = "reproduced"
     FAILED = "failed"

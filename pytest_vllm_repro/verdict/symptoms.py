@@ -42,7 +42,7 @@ class Symptom:
         return self.is_precise
 
     def doubt_about(self, reading: Reading) -> str | None:
-        """For triage: None if the log does not fit, "" if it surely does, and otherwise the doubt."""
+        """Return None if a log does not fit, "" if it surely does, and otherwise the doubt."""
         return None
 
     def to_json(self) -> dict[str, Any]:

@@ -28,14 +28,14 @@ class Exchange:
     headers: dict[str, str]
     sent: float
     body: bytearray | None = field(default_factory=bytearray)
-    """None if it was too large to keep."""
+    """The request's body, or None if it was too large to keep."""
     waiting_since: float | None = None
-    """Since when it is the engine's turn. None while the client is still sending, or is not reading."""
+    """When the engine's turn began. It is None while the client is still sending, or is not reading."""
     is_whole: bool = False
     """Whether the request has arrived in full."""
     status: int | None = None
     reply: bytearray = field(default_factory=bytearray)
-    """Its beginning."""
+    """The beginning of the reply."""
     reply_size: int = 0
     stream: EventScanner | None = None
     ended: float | None = None
@@ -65,7 +65,7 @@ class Exchange:
 
 
 class Recording:
-    """One thread writes, and any may read."""
+    """The exchanges of one engine. One thread writes them, and any may read."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -80,7 +80,7 @@ class Recording:
             return list(self._exchanges)
 
     def pending(self) -> dict[Exchange, float]:
-        """The requests that wait for the engine, and since when."""
+        """Return the requests that wait for the engine, and since when."""
         with self._lock:
             return {
                 exchange: since for exchange in self._open if (since := exchange.waiting_since) is not None

@@ -35,7 +35,7 @@ class Relay:
         self._thread.start()
 
     def catch_up(self) -> None:
-        """Returns once what clients have sent so far is on record."""
+        """Return once what clients have sent so far is on record."""
 
         async def take_turns() -> None:
             for _ in range(_TURNS_TO_READ):

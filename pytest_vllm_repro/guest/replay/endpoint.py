@@ -20,7 +20,7 @@ class Stream(httpx.Response):
     """A reply of server-sent events, as far as the client read it."""
 
     arrivals: Sequence[float] = ()
-    """For each event, the seconds since the request was sent."""
+    """The seconds from the sending of the request to each event."""
 
     @property
     def events(self) -> list[Any]:
@@ -94,7 +94,7 @@ class Endpoint:
     def stream(
         self, prompt: object = None, *, path: str | None = None, leave_after: int | None = None, **fields: Any
     ) -> Stream:
-        """A list of messages makes it a chat. With `leave_after`, it hangs up after that many events."""
+        """Stream a completion, or a chat for a list of messages. Hang up after `leave_after` events."""
         if leave_after is not None and (type(leave_after) is not int or leave_after < 1):
             raise ValueError(f"leave_after={leave_after!r}: give a number of events, 1 or more")
         if isinstance(prompt, (list, tuple)) and prompt and isinstance(prompt[0], Mapping):
@@ -135,7 +135,7 @@ def loopback_client(url: str, headers: Mapping[str, str] | None = None) -> httpx
 def prepare(
     client: httpx.Client, method: str, path: str, *, read: Reader | None = None, **httpx_kwargs: Any
 ) -> Callable[[], httpx.Response]:
-    """Checks the arguments now, and returns the function that sends the request."""
+    """Check the arguments now, and return the function that sends the request."""
     sending = {name: httpx_kwargs.pop(name) for name in ("auth", "follow_redirects") if name in httpx_kwargs}
     send = partial(client.send, client.build_request(method, path, **httpx_kwargs), **sending)
     return send if read is None else lambda: read(send(stream=True))

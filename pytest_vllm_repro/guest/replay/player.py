@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from .rules import EventScanner
 
 OWN_MODEL = "<the engine's model>"
-"""As the `model` of a body, it lets the request outlive a change of model."""
+"""A body's `model` that stands for whichever model the engine serves."""
 EVIDENCE = "<the evidence folder>"
 """Begins the path of a file that the engine was given."""
 OWN_AGENT = "pytest-vllm-repro"
@@ -39,7 +39,7 @@ class Address:
 @dataclass(frozen=True)
 class Reply:
     status: int | None
-    """Or the code of an error event in its stream. None: the connection ended first."""
+    """The status, or the code of an error event in its stream. None: the connection ended first."""
     text: str = ""
     in_stream: bool = False
 
@@ -83,7 +83,7 @@ def send(step: Step, to: Address, folder: Path, on_data: Callable[[], None] = la
 
 
 def play(steps: Sequence[Step], perform: Callable[[Step], Reply | None]) -> None:
-    """Each step waits for those that had ended before it was sent. The first exception ends the play."""
+    """Perform the steps, each once those that had ended before it have. The first exception ends the play."""
     running: dict[Future[Reply | None], Step] = {}
     prefills: dict[str, Future[Reply | None]] = {}
     clock, ticked = steps[0]["sent"] if steps else 0, time.monotonic()
@@ -110,7 +110,7 @@ def play(steps: Sequence[Step], perform: Callable[[Step], Reply | None]) -> None
 def _after_prefill(
     step: Step, prefill: Future[Reply | None] | None, perform: Callable[[Step], Reply | None]
 ) -> Reply | None:
-    """What a pair's proxy does: the consumer learns from the producer's reply where the KV lies."""
+    """Perform a step. As a pair's proxy does, tell a consumer where the producer has put the KV."""
     if prefill is not None:
         reply = prefill.result()
         if reply is None or reply.status != 200:

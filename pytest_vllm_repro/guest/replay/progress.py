@@ -24,7 +24,7 @@ class ScriptProgress:
         self._since = time.monotonic()
 
     def get(self, fact: str) -> Any:
-        """From whichever of its processes has something to say."""
+        """Return a fact from whichever of the script's processes has stated it."""
         return next((facts[fact] for facts in self._seen if facts.get(fact)), None)
 
     @property

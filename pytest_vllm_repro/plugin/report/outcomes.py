@@ -16,13 +16,13 @@ _EXPECTED = "the test's verdict decides"
 
 
 def mark_expected(item: pytest.Item, report: pytest.TestReport) -> None:
-    """Until `apply_verdict` says more."""
+    """Mark a report as an expected failure, until `apply_verdict` says more."""
     if not item.config.getoption("runxfail", False):
         report.outcome, report.wasxfail = "skipped", _EXPECTED
 
 
 def without_secrets(report: pytest.TestReport) -> pytest.TestReport:
-    """A traceback shows the test's arguments, and JUnit files get published."""
+    """Redact a report, since a traceback shows the test's arguments and JUnit files get published."""
     if isinstance(report.longrepr, tuple):
         report.longrepr = (*report.longrepr[:2], redact(report.longrepr[2]))
     elif redact(text := report.longreprtext) != text:

@@ -26,7 +26,7 @@ class SummaryEntry:
 
 
 def summary_lines(results: Sequence[SummaryEntry], targets: Sequence[str], colour: bool) -> Iterator[str]:
-    """The labels in `targets` give the columns' order."""
+    """Return the lines of the summary. The labels in `targets` give the columns' order."""
     if any(result.record["verdict"] != "skipped" for result in results):
         columns = list(dict.fromkeys([*targets, *(target_label(result.record) for result in results)]))
         rows = [(name, [_cell(members, column) for column in columns]) for name, members in _rows(results)]
@@ -39,7 +39,7 @@ def summary_lines(results: Sequence[SummaryEntry], targets: Sequence[str], colou
 
 
 def _rows(results: Sequence[SummaryEntry]) -> Iterator[tuple[str, list[SummaryEntry]]]:
-    """A row for each bug, filled by its triggers, with its tests beneath when there is more to say."""
+    """Return a row for each bug, filled by its triggers, with its tests beneath when there is more to say."""
     cases: dict[str, dict[tuple[str, str], list[SummaryEntry]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         record = result.record

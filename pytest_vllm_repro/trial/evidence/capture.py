@@ -70,7 +70,7 @@ def _numbered(steps: list[Step]) -> list[Step]:
 
 
 def _steps(server: Server, engines: TrialEngines, given: GivenFiles, uploads: dict[str, bytes]) -> list[Step]:
-    """A check stands for the requests that it sent. Those of earlier tests are sent, but not judged."""
+    """Return an engine's steps. A check stands for the requests that it sent."""
     name, since = server.name, engines.test_began
     checks = [check for check in server.checks if check.sent >= since]
     steps: list[Step] = [*checks]
@@ -110,7 +110,7 @@ def _steps(server: Server, engines: TrialEngines, given: GivenFiles, uploads: di
 
 
 def _payload(exchange: Exchange, content: bytes, model: str) -> dict[str, Any]:
-    """As JSON data or else as text, if that loses only white space."""
+    """Return a request's payload as JSON data or else as text, if that loses only white space."""
     headers = public_headers(exchange.own_headers)
     # A replay has a key of its own, and leaves it out where the test's was refused.
     headers.pop("authorization", None)

@@ -150,7 +150,7 @@ class _Shell:
 
 
 def _image_values(launcher: Launcher, image: Image) -> dict[str, str]:
-    """For repro_image.sh.j2."""
+    """Return the values that repro_image.sh.j2 needs."""
     added = importlib.metadata.distributions(path=[str(launcher.extras)]) if launcher.extras else ()
     pins = sorted(f"{package.name}=={package.version}" for package in added)
     return {
@@ -179,7 +179,7 @@ def _image_env(launcher: Launcher, image: Image, command: Command) -> dict[str, 
 
 
 def _image_run_lines(image: Image, command: Command, settings: Sequence[str]) -> list[str]:
-    """What comes between `start NAME env` and the module. `settings` are NAME=VALUE, quoted for the shell."""
+    """Return what comes between `start NAME env` and the module. `settings` are quoted NAME=VALUE."""
     secrets = [setting for setting in settings if is_secret_name(setting.partition("=")[0])]
     options = [
         f"--env {setting.partition('=')[0] if setting in secrets else setting}" for setting in settings

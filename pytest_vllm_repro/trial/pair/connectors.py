@@ -25,14 +25,14 @@ class Connector:
         self.platform = platform
 
     def config(self, side: Side) -> dict[str, Any]:
-        """Fields of `--kv-transfer-config`, besides the connector's name and role."""
+        """Return the fields of `--kv-transfer-config`, besides the connector's name and role."""
         raise NotImplementedError
 
     def env(self, side: Side) -> dict[str, str]:
         return {}
 
     def transfers(self, consumer: Engine) -> int:
-        """Grows only when the consumer takes KV from the producer; without that it silently recomputes."""
+        """Return a count that grows only when the consumer takes KV. Without KV it silently recomputes."""
         raise NotImplementedError
 
     def request_id(self) -> str:

@@ -29,7 +29,7 @@ _COUNTER_DELAY_SECONDS = 3.0
 def start_pair(
     engines: TrialEngines, launch: Launch, connector_name: str, transfer: Mapping[str, Any]
 ) -> "Pair":
-    """Returns once one request's KV has gone from the producer to the consumer."""
+    """Return once one request's KV has gone from the producer to the consumer."""
     lease = engines.launcher.lease
     check_pair(launch, connector_name, transfer, len(lease.devices))
     ports = reserve_ports(lease, PORTS_PER_DEVICE * len(lease.devices))
@@ -74,7 +74,7 @@ def side_launch(
 
 
 def common_launch(producer: Launch) -> Launch:
-    """What the test gave to `vllm_pair`."""
+    """Return what the test gave to `vllm_pair`."""
     flags = dict(producer.flags)
     connector = CONNECTORS[flags.pop("kv_transfer_config")["kv_connector"]]([0], Path(), "")
     env = {name: value for name, value in producer.env.items() if name not in connector.env(SIDES[0])}
@@ -117,7 +117,7 @@ class Pair(Endpoint):
         return self._servers[1].for_test(reply)
 
     def transfers(self) -> int:
-        """A count that grows whenever the consumer takes KV from the producer."""
+        """Return a count that grows whenever the consumer takes KV from the producer."""
         try:
             return self._connector.transfers(self.consumer)
         except LookupError as error:

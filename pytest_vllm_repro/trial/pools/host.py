@@ -62,7 +62,7 @@ class HostPool(DevicePool):
 
 
 def _how_to_simulate(plan: Plan, build: Build | None) -> str:
-    """Nothing unless it is cards that are lacking, and simulating them would run the test."""
+    """Return advice to simulate, if it is cards that are lacking and simulating them would run the test."""
     platform, host = (build or plan.spec).platform, host_for(plan.needs, plan.target.simulated)
     if host is None or plan.needs_timing or plan.needs.unmet(host.inventory(), "cuda"):
         return ""

@@ -15,12 +15,12 @@ class DevicePool(Protocol):
     simulated: SimulatedHost | None = None
 
     def adapt(self, build: Build) -> Build:
-        """The same vLLM, in a form that can run on these devices."""
+        """Return the same vLLM, in a form that can run on these devices."""
         return build
 
     def require(self, plan: Plan, build: Build | None) -> None:
-        """Raises Unavailable unless the devices suit. Asked before the build is installed, and after."""
+        """Raise Unavailable unless the devices suit. Asked before the build is installed, and after."""
         return
 
     def open(self, plan: Plan, build: Build, settings: Settings, *, warm: bool) -> TrialEngines:
-        """Waits for the devices. They are the trial's until it closes what this returns."""
+        """Wait for the devices. They are the trial's until it closes what this returns."""

@@ -39,7 +39,7 @@ class PreflightOver(Exception):
 
 
 class PreflightPool(DevicePool):
-    """Any host will do, and a build of any platform."""
+    """A pool that needs no devices, so any host will do, and a build of any platform."""
 
     def __init__(self, progress: Callable[[str], None], fork_servers: ForkServers) -> None:
         self.inventory = Inventory()
@@ -48,7 +48,7 @@ class PreflightPool(DevicePool):
         self._answers: dict[str, PreflightAnswer] = {}  # Many tests ask for the same engine.
 
     def open(self, plan: Plan, build: Build, settings: Settings, *, warm: bool) -> TrialEngines:
-        """Takes one share of the CPU, and lets it stand for as many devices as the test asks for."""
+        """Take one share of the CPU, and let it stand for as many devices as the test asks for."""
         lease = acquire(
             Requirement(cpu=True),
             "cpu",

@@ -43,7 +43,7 @@ class RayPool(DevicePool):
         self._survey: ClusterInventory | None = None
 
     def adapt(self, build: Build) -> Build:
-        """The same vLLM on the cluster's version of Python, if it is ours to install."""
+        """Return the same vLLM on the cluster's version of Python, if it is ours to install."""
         info = self._reach(build)
         if not build.managed or build.python_version == info.minor_python:
             return build
@@ -151,7 +151,7 @@ class RemoteEngines(TrialEngines):
         return command
 
     def fault(self) -> Fault | None:
-        """A test's own client can fail of a lost node while the engine still lives."""
+        """Also ask the cluster, since a test's client can fail of a lost node while the engine lives."""
         if super().fault() is None and self.servers and (trouble := self.clusters[0].trouble()):
             self.first_fault.record(lambda: Fault(FaultKind.INTERFERENCE, trouble))
         return self.first_fault.fault

@@ -80,7 +80,7 @@ class ReplayedTrial:
         return bool(self._simulator and self._simulator.read().gaps)
 
     def _first_failure(self) -> Fault | None:
-        """A bad reply may be the first sign of a dying engine, so every engine is probed afterwards."""
+        """Return the first fault. A bad reply may be the first sign of a death, so every engine is probed."""
         own = None
         try:
             if self._plan["is_in_answers"]:
