@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,7 +36,8 @@ class Script(Program):
 
     def __init__(self, launch: Launch, models: Sequence[Mapping[str, Any]] = ()) -> None:
         """An argument that is the name of one of the stored `models` becomes that model's folder."""
-        self.launch, self._file = launch, read_script(str(launch.model))
+        self._file = read_script(str(launch.model))
+        self.launch = replace(launch, model=str(self._file.path))
         self._models = _by_name(Launch.from_json(stored).model for stored in models)
         self.signs = ScriptSigns(self._file.path.name)
         self.needs_ray, self.why_not_warm = "ray" in self._file.words, self._file.why_not_warm
@@ -44,7 +46,7 @@ class Script(Program):
     def given(cls, path: Path, args: Sequence[object], env: Mapping[str, object] | None) -> Self:
         """Check the arguments of `vllm_script`."""
         words = [arg.name if isinstance(arg, GeneratedModel) else arg for arg in args]
-        launch = Launch(str(path.absolute()), checked_args(words), env=checked_env(env))
+        launch = Launch(str(path), checked_args(words), env=checked_env(env))
         launch.learn_secrets()
         script = cls(launch)
         script._models = _by_name(args)
