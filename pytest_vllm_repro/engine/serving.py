@@ -74,7 +74,9 @@ class WatchedServer:
                     self.address.port,
                     self._conditions.hang_seconds,
                     pending_since=self._pending_since,
-                    read_progress=lambda timeout: self.signs.progress_in(self._get("/metrics", timeout).text),
+                    read_progress=lambda timeout: self.signs.read_progress(
+                        lambda path: self._get(path, timeout).text
+                    ),
                     start_probe=lambda: [*map(in_thread, self.probes[:1])],
                 )
             )

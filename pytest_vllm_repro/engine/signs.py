@@ -6,7 +6,7 @@ import io
 import json
 import re
 import wave
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -72,8 +72,8 @@ class Signs:
         """Return what to install, if that is why it refused a probe."""
         return None
 
-    def progress_in(self, metrics: str) -> Progress | None:
-        """Return how far its work has got, or None if this `/metrics` page does not tell."""
+    def read_progress(self, get: Callable[[str], str]) -> Progress | None:
+        """Return how far its work has got, or None if it does not tell. `get` fetches one of its pages."""
         return None
 
     def to_json(self) -> dict[str, Any]:
@@ -111,8 +111,8 @@ class VllmSigns(Signs):
             return 'this build cannot read audio; mark the test with needs_packages("soundfile")'
         return None
 
-    def progress_in(self, metrics: str) -> Progress | None:
-        return vllm_signs.progress_in(metrics)
+    def read_progress(self, get: Callable[[str], str]) -> Progress | None:
+        return vllm_signs.progress_in(get("/metrics"))
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ class GivenSigns(Signs):
     def probes(self) -> list[Step]:
         return [self.probe or {"path": "/v1/completions", "body": COMPLETION}]
 
-    def progress_in(self, metrics: str) -> Progress | None:
+    def read_progress(self, get: Callable[[str], str]) -> Progress | None:
+        metrics = get("/metrics") if self.counters else ""
         samples = [value for name in self.counters for value in metric_samples(metrics, name)]
         return Progress(sum(samples)) if samples else None
 

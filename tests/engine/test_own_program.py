@@ -27,11 +27,11 @@ def bug(id, symptom):
 
 @pytest.fixture
 def llama(vllm_program):
-    def start(*more, model="tiny.gguf"):
+    def start(*more, model="tiny.gguf", counters=("llamacpp:n_decode_total",)):
         return vllm_program(
             "llama-server", "--model", model, "--host", "127.0.0.1", "--port", "{port}", "--metrics",
             "--offline", "--threads", 1, "--parallel", 1, "--api-key", "open-sesame", *more,
-            counters=["llamacpp:n_decode_total"], fatal="GGML_ASSERT|error loading model",
+            counters=counters, fatal="GGML_ASSERT|error loading model",
         )
     return start
 
@@ -47,13 +47,14 @@ def test_without_a_prompt_cache(llama):
     assert_memory_released(engine)
 
 @bug("leak", Leak())
-def test_with_a_prompt_cache_of_no_limit(llama):
-    assert_no_leak(llama("--cache-ram", -1), LOAD)
+def test_with_the_default_prompt_cache(llama):
+    assert_no_leak(llama(), LOAD)
 
 @bug("hang", Hang())
-def test_a_slot_file_that_never_opens(llama):
-    os.mkfifo("slot")
-    llama("--slot-save-path", os.getcwd()).post("/slots/0?action=restore", json={"filename": "slot"})
+@pytest.mark.parametrize("signs", [{}, {"counters": ()}], ids=["counted", "uncounted"])
+def test_a_file_that_never_opens(llama, tmp_path, signs):
+    os.mkfifo(tmp_path / "slot")
+    llama("--slot-save-path", tmp_path, **signs).post("/slots/0?action=restore", json={"filename": "slot"})
 
 @bug("segfault", Crash("SIGSEGV"))
 def test_a_segfault(llama):
@@ -78,11 +79,12 @@ def test_no_such_program(vllm_program):
 def test_llama_server_is_judged_as_vllm_is(run_cases, pytester, standin, tmp_path):
     write_gguf(pytester.path / "tiny.gguf")
     (pytester.path / "cut.gguf").write_bytes((pytester.path / "tiny.gguf").read_bytes()[:-1000])
-    ran = run_cases(LLAMA, "--vllm-hang-timeout=4")
+    ran = run_cases(LLAMA, "--vllm-hang-timeout=3")
     assert ran.verdicts == {
         "test_without_a_prompt_cache": "clean",
-        "test_with_a_prompt_cache_of_no_limit": "reproduced",
-        "test_a_slot_file_that_never_opens": "reproduced",
+        "test_with_the_default_prompt_cache": "reproduced",
+        "test_a_file_that_never_opens[counted]": "reproduced",
+        "test_a_file_that_never_opens[uncounted]": "blocked",
         "test_a_segfault": "reproduced",
         "test_a_kill_from_outside": "blocked",
         "test_a_cut_off_model": "reproduced",
@@ -93,7 +95,7 @@ def test_llama_server_is_judged_as_vllm_is(run_cases, pytester, standin, tmp_pat
 
     # Its evidence replays with no pytest, and its scenario runs again, with the model's file gone.
     (pytester.path / "tiny.gguf").unlink()
-    replayed = replay(ran.evidence("test_with_a_prompt_cache_of_no_limit"), standin())
+    replayed = replay(ran.evidence("test_with_the_default_prompt_cache"), standin())
     assert (replayed.returncode, "Verdict: reproduced" in replayed.stdout) == (1, True), replayed
     scenario = read_scenario(ran.evidence("test_without_a_prompt_cache"))
     build = ensure_build(parse_spec(str(standin())), print)
