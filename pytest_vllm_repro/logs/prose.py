@@ -61,7 +61,8 @@ class ProseFacts:
 
     def feed(self, text: str) -> None:
         """Take one line that neither vLLM nor a pasted `vllm serve` command wrote."""
-        text = text[:_LONGEST_LINE]
+        # What follows `error: ` is a program's own message, which names options without setting them.
+        text = re.split(r"\b(?:error|warning): ", text[:_LONGEST_LINE], maxsplit=1)[0]
         is_other = self._in_other_command or bool(_NOT_PROSE.search(text))
         self._in_other_command = is_other and text.endswith("\\")
         if is_other or self._mentions > _MOST_OPTIONS:

@@ -42,6 +42,8 @@ _NOT_TO_COMPLETE = """worker_cls worker_extension_cls scheduler_cls middleware l
     allowed_local_media_path otlp_traces_endpoint master_addr data_parallel_address host port""".split()
 _PYTHON_NAME = re.compile(r"(?!vllm[.:])[A-Za-z_]\w*(?:[.:][A-Za-z_]\w*)+")
 _ADDRESS = re.compile(r"://|^(?!127\.)(?:\d+\.){3}\d+|^[A-Za-z][\w.-]*:\d+$")
+# The paths in these are the server's own, as in `/health`, and name no file.
+_HOLDS_ROUTES = re.compile(r"(?:endpoint|route|url)s?$")
 _NEEDS_THE_REAL_MODEL = re.compile(
     r"\w*revision|tokenizer(?:_mode)?|config_format|hf_config_path|lora_modules"
 )
@@ -219,7 +221,8 @@ def _flags(options: dict[str, object], model: str | None, todo: list[str]) -> di
 
 def _reason_to_leave_out(name: str, value: object, model: str | None) -> str | None:
     names, texts = _names_and_texts(name, value)
-    files = [text for text in texts if re.match(r"\.{0,2}/|~/", text) or text.endswith(".jinja")]
+    paths = [text for text in texts if re.match(r"\.{0,2}/|~/", text) or text.endswith(".jinja")]
+    files = [] if _HOLDS_ROUTES.search(name) else paths
     is_abbreviated = name != "reasoning_parser" and any(long.startswith(name) for long in _NOT_TO_COMPLETE)
     names_code = any(map(_LOADS_CODE.fullmatch, names)) or any(
         map(_PYTHON_NAME.fullmatch, {*texts} - {*files})

@@ -117,3 +117,11 @@ def test_versions(text, version):
 def test_a_command_goes_on_across_the_empty_lines_that_a_forum_adds():
     reading = read_text("vllm serve \\\n\n  org/tiny \\\n\n  -tp=2\n")
     assert (reading.model, reading.options) == ("org/tiny", {"tensor_parallel_size": 2})
+
+
+def test_an_option_that_an_error_names_is_not_one_that_was_given():
+    refusal = "vllm serve: error: argument --hf-overrides: Value {a cannot be converted to <function loads>."
+    assert read_text(refusal).options == {}
+    assert read_text("With --block-size 8 I get this error: bad --max-num-seqs 0").options == {
+        "block_size": 8
+    }

@@ -168,3 +168,9 @@ def test_no_text_becomes_code(tmp_path_factory, message, name, value, pasted):
         ast.Assign,
         ast.FunctionDef,
     ]
+
+
+def test_a_route_is_no_file(tmp_path):
+    command = "vllm serve org/tiny --disable-access-log-for-endpoints /a,/b --chat-template /no/such.jinja\n"
+    drafted = draft_case(read_text(command + CRASH), tmp_path / "test_a.py")
+    assert drafted.scenario.launch.flags == {"disable_access_log_for_endpoints": "/a,/b"}
