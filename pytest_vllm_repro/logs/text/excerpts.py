@@ -11,6 +11,9 @@ BLOCK_BYTES = 64 * 1024
 
 _BLOCKS_AT_EACH_END = 16
 _BLOCKS_PER_CLUE = 2
+# Parsing costs by the line, so a block with many is cut smaller. These begin a line, even without a newline.
+_LINE_MARKS = ("\n", "\r", "pid=", 'File "', "Traceback (")
+_MOST_LINES, _MOST_PIECES = 400, 16
 # Each clue keeps its own first and last blocks, so that a flood of one cannot push out another.
 # None has an underscore or a quote, which forums rewrite.
 _CLUES = (
@@ -93,5 +96,9 @@ def _with_neighbours(blocks: Iterable[Excerpt]) -> Iterator[tuple[Excerpt | None
 def _blocks(chunks: Iterable[bytes], line: int) -> Iterator[Excerpt]:
     texts, _ = webencodings.iter_decode(chunks, "utf-8")  # A byte order mark names another encoding.
     for text in texts:
-        yield Excerpt(line, text.replace("\0", ""))  # A NUL would hide a clue.
-        line += text.count("\n")
+        text = text.replace("\0", "")  # A NUL would hide a clue.
+        pieces = min(1 + max(map(text.count, _LINE_MARKS)) // _MOST_LINES, _MOST_PIECES)
+        size = len(text) // pieces + 1
+        for start in range(0, len(text), size):
+            yield Excerpt(line, piece := text[start : start + size])
+            line += piece.count("\n")

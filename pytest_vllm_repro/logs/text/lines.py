@@ -74,7 +74,7 @@ _PREFIXES = (
     # srun --label and mpirun --tag-output
     r"(?P<task> {0,4}\d{1,4}:(?= )|\[\d{1,5},\d{1,5}\]<std(?:out|err)>:)",
     # an exception group's margin, and a quoted reply
-    r" {0,12}[|>]|(?: {1,12})\+(?= )",
+    r" {0,12}[|>](?: ?[|>])*+|(?: {1,12})\+(?= )",
 )
 _PREFIX = re.compile(r"(?: {0,8}(?=[(\[]|[A-Z]{4,8} \d))?(?:" + "|".join(_PREFIXES) + ") ?")
 _LEVEL_BY_INITIAL = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
