@@ -12,7 +12,7 @@ import httpx
 from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.reading import parse_json, read_text
-from pytest_vllm_repro.support.redact import redact_data
+from pytest_vllm_repro.support.redact import learn_secrets_of_request
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 LEFT_STREAM: dict[str, Any] = {"prompt": "1, 2, 3,", "max_tokens": 64, "ignore_eos": True, "leave_after": 2}
@@ -162,7 +162,7 @@ def read_requests(path: Path) -> list[Probe]:
         raise BadInput(f"{path} holds {len(lines):,} requests. Give between 1 and {_MOST_REQUESTS:,}.")
     for number, line in lines.items():
         entry = parse_json(line, f"{path}:{number}", parse_constant=str)
-        redact_data(entry)  # This learns its secrets before anything is printed.
+        learn_secrets_of_request({}, "", line)
         url, body = (entry.get("url"), entry.get("body")) if isinstance(entry, dict) else (None, None)
         if not (isinstance(url, str) and re.fullmatch(r"(?:/[\w.-]+)+", url) and isinstance(body, dict)):
             raise BadInput(

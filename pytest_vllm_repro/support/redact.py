@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import quote, unquote
@@ -32,16 +33,18 @@ _SHORTEST_SECRET = 6
 _SHORTEST_UNKNOWN = 12
 # Each secret costs a pass over every text, and a log or a load can hold a new one in every request.
 _MOST_FROM_TRAFFIC = 1000
+_MOST_PLACES = 2000
 _PUBLIC_HEADER = re.compile(
     r"content-(?:type|encoding)|x-request-id|x-data-parallel-rank|trace(?:parent|state)|anthropic-version"
     r"|origin|upgrade|access-control-request-\w+|endpoint-load-metrics-format"
 )
 _learned: set[str] = set()
 _longest_first: list[str] = []
+_words: dict[str, re.Pattern[str]] = {}
 
 
 def is_public_variable(name: str, value: str) -> bool:
-    """Whether the value is known to be safe: a switch, a number, a path, or a setting of vLLM's libraries."""
+    """Return whether the value is known to be safe: a switch, a number, a path or a library's setting."""
     if _is_declared_public(name):
         return True
     if is_secret_name(name) or secrets_in(value):
@@ -82,8 +85,36 @@ def learn_secret(value: str) -> None:
 
 def learn_secrets_in(text: str) -> None:
     """Learn the credentials that `text` names or shows by their shape."""
-    for start, end in secrets_in(text):
+    for start, end in secrets_in(text, _MOST_PLACES):
         _learn_if_distinct(text[start:end])
+
+
+def learn_secrets_of_request(headers: Mapping[str, str], path: str, body: str) -> None:
+    """Learn a request's credentials, however short or ordinary, since vLLM's errors repeat what was sent."""
+    public_headers(headers)
+    with suppress(ValueError, RecursionError):
+        redact_data(json.loads(body))
+    named = [value.rpartition(" ")[2] for name, value in headers.items() if is_secret_name(name)]
+    for text in (unquote(path), path, body):
+        named += [text[start:end] for start, end in secrets_in(text, _MOST_PLACES)]
+    in_the_open = redact(body) if named else ""
+    for value in dict.fromkeys(named):
+        _learn_if_distinct(value)
+        # A word that the request also uses openly, as in `"role": "user"`, cannot be kept secret.
+        if f'"{value}"' not in in_the_open:
+            _learn_word(value)
+
+
+def _learn_word(value: str) -> None:
+    """Learn a value that can be part of other words. It is hidden only where it stands alone."""
+    if value in _learned or value in REDACTED or len(_words) >= _MOST_FROM_TRAFFIC:
+        return
+    word = re.escape(value)
+    # The shortest are hidden only in the quotes that Python and vLLM put around a value.
+    alone = (
+        rf"(?<![\w-]){word}(?![\w-])" if len(value) >= _SHORTEST_SECRET else rf"(?<=['`]){word}(?=\\*['`])"
+    )
+    _words[value] = re.compile(alone)
 
 
 def _learn_if_distinct(value: str) -> None:
@@ -152,6 +183,8 @@ def redact_learned(text: str) -> str:
         _longest_first[:] = sorted(_learned, key=len, reverse=True)
     for secret in _longest_first:
         text = text.replace(secret, REDACTED)
+    for word, pattern in list(_words.items()):
+        text = pattern.sub(REDACTED, text) if word in text else text
     return text
 
 
@@ -167,7 +200,7 @@ def redact_data(data: Any, *, learn: bool = False) -> Any:
 
 
 def _redacted(data: Any, name: str, *, is_doubtful: bool, is_option: bool) -> Any:
-    """`is_doubtful`: the value lies somewhere below a name such as `credentials` or `headers`."""
+    """Redact one value. `is_doubtful` says that it lies below a name such as `credentials` or `headers`."""
     if isinstance(data, list | tuple):
         # In `["Cookie", "..."]`, the first item names the second.
         is_doubtful = is_doubtful or (len(data) == 2 and isinstance(data[0], str) and is_secret_name(data[0]))

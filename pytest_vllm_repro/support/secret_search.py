@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 
 Span = tuple[int, int]
 
@@ -47,12 +48,14 @@ _LINE_END = re.compile(r"[ \t\r]*(?:#.*)?$", re.MULTILINE)
 _NO_TEXT = re.compile(r"\$[{(A-Z]|[<{*]|\\+[Sdw]|\.\*|REDACTED$")
 _NO_VALUE = re.compile(r"(?i)[$(<{\[*]|(?:none|null|true|false|redacted)\b|os\.|[\w.]+[(\[]|[\d.]{0,7}$")
 _ORDINARY = re.compile(r"[\s{]|^(?:[/<$]|token_id:|[\d.]+$|[a-z]*+\d{0,3}+(?:[_.][a-z]*+\d{0,3}+)++$)")
+_TELLING_START = 200
 # Each pattern runs only on text that holds one of its cues, which makes huge logs cheap.
 _SHAPES = (
     # `ssh://git@host` names an account that everyone shares. A password may hold `/` and `@`.
     (
         ("://",),
-        r"""://(?!git@)([^/\s@'"\\:]{0,200}+(?::(?!\d+[/?])[^\s'"\\,]{1,500}?)?)@(?=[\w\[][^@/\s'"]*+(?!@))""",
+        r"""://(?!git@)([^/\s@'"\\:]{0,200}+(?::(?!\d+[/?]|//)(?:(?!://)[^\s'"\\,]){1,500}?)?)"""
+        r"""@(?=[\w\[][^@/\s'"]*+(?!@))""",
     ),
     (("@tcp(",), r"\w:([^\s:]{1,200})@tcp\("),
     (("?",), r"""(?i)[?&](?:[\w-]{0,40}(?:token|key|signature|sig|secret|credential)|code)=([^&#\s'"\\]+)"""),
@@ -74,14 +77,16 @@ def _snake_case(name: str) -> str:
     return re.sub(r"[\W_]+|(?<=[a-z\d])(?=[A-Z][a-z])", "_", name[-200:]).lower().strip("_")
 
 
+@lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    """Whether an environment variable, flag, header or field of this name holds a credential."""
+    """Return whether an environment variable, flag, header or field of this name holds a credential."""
     words = _snake_case(name)
     return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
 
 
+@lru_cache(maxsize=4096)
 def is_everyday_name(name: str) -> bool:
-    """Whether a field of this name holds a credential in some places, and ordinary data in others."""
+    """Return whether a field of this name holds a credential in some places, and ordinary data in others."""
     return bool(_EVERYDAY_NAME.fullmatch(_snake_case(name.rpartition(".")[2])))
 
 
@@ -90,25 +95,29 @@ def may_name_secret(name: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Whether `value` is one word that is no ordinary word, identifier, number, path or token of a model."""
+    """Return whether `value` is one word, but no ordinary word, identifier, number, path or token."""
     if len(value) < 8 or _ORDINARY.search(value):
         return False
+    value = value[:_TELLING_START]
     in_words = sum(map(len, re.findall(r"[A-Z](?=[a-z]*[aeiouy])[a-z]{2,}", value)))
     is_camel_case = re.fullmatch(r"[a-z]*+(?:[A-Z][a-z]++\d*+)++", value) and in_words >= 0.6 * len(value)
     is_mixed = re.search(r"\d", value) or len(re.findall(r"[a-z][A-Z]|[A-Z]{2}[a-z]", value)) > 2
     return bool(is_mixed) and not is_camel_case
 
 
-def secrets_in(text: str) -> list[Span]:
-    """Return where the credentials stand, in order. Replacing them leaves JSON and shell text valid."""
+def secrets_in(text: str, most: int | None = None) -> list[Span]:
+    """Return where the credentials stand, in order. Replacing them leaves JSON and shell text valid.
+
+    With `most`, the search ends after that many places of each kind.
+    """
     lower = text.encode("ascii", "replace").lower().decode()  # Every character keeps its place.
-    names = (
-        name for cue, pattern in _NAME_ENDINGS.items() if cue in lower for name in pattern.finditer(lower)
-    )
-    spans = [span for name in names for span in _values_after(name, text)]
+    spans: list[Span] = []
+    for cue, pattern in _NAME_ENDINGS.items():
+        for name, found in islice(_names(pattern.finditer(lower), text), most) if cue in lower else ():
+            spans += _values_after(name, found, text)
     for cues, pattern in _SHAPE_PATTERNS:
         if any(cue in text for cue in cues):
-            spans += (found.span(1) for found in pattern.finditer(text))
+            spans += (found.span(1) for found in islice(pattern.finditer(text), most))
     merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:
@@ -118,13 +127,20 @@ def secrets_in(text: str) -> list[Span]:
     return merged
 
 
-def _values_after(found: re.Match[str], text: str) -> Iterator[Span]:
+def _names(endings: Iterator[re.Match[str]], text: str) -> Iterator[tuple[str, re.Match[str]]]:
+    """Yield each whole name that can be a credential's, with the match of its ending."""
+    for found in endings:
+        before = _NAME_START.match(text[max(found.start() - 80, 0) : found.start()][::-1])
+        name = (before[0][::-1] if before else "") + text[found.start() : found.start("between")]
+        if is_secret_name(name) or is_everyday_name(name):
+            yield name, found
+
+
+def _values_after(name: str, found: re.Match[str], text: str) -> Iterator[Span]:
     """Yield the secret values that follow one name: one, or the items of a list, or an option's words."""
     between, position = found["between"], found.end()
-    before = _NAME_START.match(text[max(found.start() - 80, 0) : found.start()][::-1])
-    name = (before[0][::-1] if before else "") + text[found.start() : found.start("between")]
     is_flag, is_item = name.startswith("--"), between.rstrip().endswith(",")
-    if not (is_secret_name(name) or is_everyday_name(name)) or (is_item and not is_flag):
+    if is_item and not is_flag:
         return
     is_variable = name.isupper() and not between.startswith(" ")
     is_sure = is_secret_name(name) and (
@@ -168,7 +184,7 @@ def _opens_value(value: re.Match[str], between: str) -> bool:
 
 
 def _is_assigned(name: str, between: str, text: str, end: int) -> bool:
-    """Whether a bare word is the name's value, as in a command, a `.env` file or YAML, and not code."""
+    """Return whether a bare word is the name's value, as in a command or YAML, and not code."""
     if name.startswith("--") or (between == "=" and not text.startswith((",", ")"), end)):
         return True
     is_word = re.fullmatch(r"[^\s.]{6}", text[end - 6 : end])  # A type, such as `str`, is shorter.

@@ -15,7 +15,7 @@ from pytest_vllm_repro.guest.replay.player import EVIDENCE, OWN_MODEL
 from pytest_vllm_repro.scenario.given_files import GivenFiles, paths_in_request, with_texts
 from pytest_vllm_repro.scenario.launch import Launch
 from pytest_vllm_repro.scenario.scenario import Request, Scenario, Step
-from pytest_vllm_repro.support.redact import learn_secrets_in, public_headers, redact, redact_data
+from pytest_vllm_repro.support.redact import learn_secrets_of_request, public_headers, redact, redact_data
 from pytest_vllm_repro.trial.engines import TrialEngines
 
 
@@ -23,12 +23,8 @@ def learn_secrets_sent(engines: TrialEngines) -> None:
     """Learn the secrets in all requests, since a reply, a log or another request can repeat one."""
     for server in engines.servers:
         for exchange in server.client.recording.exchanges():
-            public_headers(exchange.own_headers)
-            learn_secrets_in(exchange.path)
-            text = bytes(exchange.body or b"").decode(errors="replace")
-            with suppress(ValueError, RecursionError):
-                redact_data(json.loads(text))
-            learn_secrets_in(text)
+            body = bytes(exchange.body or b"").decode(errors="replace")
+            learn_secrets_of_request(exchange.own_headers, exchange.path, body)
 
 
 def capture_scenario(engines: TrialEngines, given: GivenFiles) -> Scenario:
