@@ -8,8 +8,8 @@ import pytest
 from pytest_vllm_repro.catalogue.pytest_runs import catalogue
 from tests.standin import PREAMBLE, Ran, make_build, read_results
 
-# `make test-cluster` names this folder.
-collect_ignore = ["two_hosts"]
+# `make test-cluster` names the first of these, and the second holds a release's own output.
+collect_ignore = ["two_hosts", "released/written"]
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,3 @@
+from vllm.offline import LLM
+
+LLM().generate("crash-below:0.21")
