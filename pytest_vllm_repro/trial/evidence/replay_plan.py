@@ -16,6 +16,7 @@ from pytest_vllm_repro.verdict.judge import Verdict
 from pytest_vllm_repro.verdict.same_failure import signature_of
 
 _OWN_CODE = "the test failed in its own code, which is not replayed"
+_REPLAYED = ("crash", "hang", "http", "garbage", "leak", "rejected", "interference", "body")
 
 
 def replay_plan(
@@ -108,6 +109,8 @@ def omissions_of(scenario: Scenario, trial: Trial, engines: TrialEngines) -> lis
         omissions.append(_OWN_CODE)
     elif fault.kind in (FaultKind.CHANGED, FaultKind.SLOW):
         omissions.append("the comparison with the reference build is not replayed")
+    elif fault.kind not in _REPLAYED:
+        omissions.append("the check that failed is not replayed")
     elif fault.kind is FaultKind.GARBAGE and not any(request.checks_garbage for request in requests):
         omissions.append("the answer that was garbage is not among the recorded replies")
     elif fault.kind is FaultKind.LEAK and any(
