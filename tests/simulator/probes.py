@@ -43,6 +43,7 @@ def probe_torch_values():
     x = random(8, 32)
     functions = [
         lambda x: (x @ x.T).softmax(-1),
+        lambda x: x.half().softmax(-1, dtype=torch.float32),
         lambda x: x.sort().indices,
         lambda x: x[x > 1].cumsum(0),
         lambda x: torch.cat([x, 2 * x]).T.contiguous(),

@@ -24,7 +24,7 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
     found, report = ask(parse_simulated("gb10"), "probes.py")
     assert found.pop("properties")["shared_memory_per_block_optin"] == 99 * 1024
     assert found == {
-        "torch_values": [True] * 8,
+        "torch_values": [True] * 9,
         "product_in_a_wider_type": True,
         "seeds": [True, False],
         "grid_barrier": [10, 12, 30, 32, 20, 22],

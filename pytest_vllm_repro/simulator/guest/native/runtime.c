@@ -108,6 +108,9 @@ cudaError_t cudaMemsetAsync(void *address, int value, size_t size, cudaStream_t 
     return checked(set_memory(address, value, size, stream));
 }
 
+/* Only a compiled kernel could read its own constants, and none runs. */
+ANSWERS(cudaMemcpyToSymbol, 0)
+ANSWERS(cudaMemcpyToSymbolAsync, 0)
 ANSWERS(cudaProfilerStart, 0)
 ANSWERS(cudaProfilerStop, 0)
 

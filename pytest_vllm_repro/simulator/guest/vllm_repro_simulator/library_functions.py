@@ -87,7 +87,8 @@ def _submit(
                     f"{name} with {options}" if options.args else name, loses_values=mode is Mode.VALUES
                 )
                 for output in writes:
-                    output.set_to_zero()
+                    if output.is_dense:  # Any other is a pool of states, whose pages must stay untouched.
+                        output.set_to_zero()
             return mode
 
         submit(Work(name, operands_in(list(given.values())), writes, compute), written)

@@ -293,6 +293,8 @@ def _on_host(operator: _Operator, args: Any, kwargs: Any) -> tuple[list[Any], di
 
 
 def _compute(operator: _Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if operator.name in ("_softmax", "_log_softmax") and args[2]:  # Only a card widens as it goes.
+        args = [args[0].float(), args[1], False]
     if operator.name not in _PRODUCTS or {tensor.dtype for tensor in tensors_in(args)} not in _NARROW:
         return operator(args, kwargs)
     out = kwargs.get("out")

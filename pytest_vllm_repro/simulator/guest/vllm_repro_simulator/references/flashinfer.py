@@ -167,7 +167,7 @@ def gated_delta_rule(call: Arguments) -> None:
     targets = sources if call.output_state_indices is None else call.output_state_indices
     for slots, pool in ((sources, initial), (targets, final)):
         if pool is not None:
-            checked(slots, len(pool), "state")
+            checked(slots[slots != -1], len(pool), "state")
     if not has_values:
         return
     heads, width = out.shape[1], call.q.shape[-1]
@@ -178,11 +178,12 @@ def gated_delta_rule(call: Arguments) -> None:
     q *= call.scale or width**-0.5
     for sequence, (start, end) in enumerate(zip(bounds, bounds[1:])):
         state = torch.zeros(heads, v.shape[-1], width)
-        state += 0 if initial is None else initial[sources[sequence]].float()
+        if initial is not None and sources[sequence] != -1:
+            state += initial[sources[sequence]].float()
         for token in range(start, end):
             state *= decays[token, :, None, None]
             error = v[token, :, :, None] - state @ k[token, :, :, None]
             state.baddbmm_(error * rates[token, :, None, None], k[token, :, None])
             out[token] = (state @ q[token, :, :, None]).squeeze(-1)
-        if final is not None:
+        if final is not None and targets[sequence] != -1 and end > start:
             final[targets[sequence]] = state

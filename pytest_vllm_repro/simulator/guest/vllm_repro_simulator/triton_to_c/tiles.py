@@ -242,6 +242,8 @@ OPERATIONS: dict[str, Callable[..., list[Value]]] = {
     "tt.make_range": make_range,
     "tt.reshape": reshape,
     "tt.expand_dims": reshape,
+    # Triton leaves this behind for a descriptor's load that drops leading axes of size one.
+    "builtin.unrealized_conversion_cast": reshape,
     "tt.splat": splat,
     "tt.unsplat": unsplat,
     "tt.broadcast": broadcast,
