@@ -57,6 +57,9 @@ class Catalogue:
     docs: dict[str, str]
     tests: list[CaseTest]
 
+    def workarounds(self, case: str) -> list[str]:
+        return list(dict.fromkeys(test.advice for test in self.tests if test.case == case and test.advice))
+
 
 def pytest_command(targets: Sequence[str]) -> list[str]:
     """Shipped cases and scripts get no configuration from whatever project they lie under."""

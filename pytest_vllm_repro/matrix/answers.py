@@ -1,6 +1,5 @@
 """What people ask of a matrix: when was this bug there, which build can I run, and what has changed?"""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from pytest_vllm_repro.matrix.baseline import Change, compare
 from pytest_vllm_repro.matrix.columns import Column
 from pytest_vllm_repro.matrix.matrix import HardwareTable, Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.matrix.moves import best_build, weigh_builds
-from pytest_vllm_repro.matrix.pooling import FAIR, Test
+from pytest_vllm_repro.matrix.pooling import FAILING, FAIR, Test
 
 
 @dataclass
@@ -103,12 +102,16 @@ class BuildSummary:
     untested: list[Gap]
     """Tests that were skipped, or that this hardware has never run."""
 
+    @property
+    def has_failed(self) -> bool:
+        return any(gap.outcome and gap.outcome.result.verdict in FAILING for gap in self.obstacles)
+
 
 @dataclass
 class BuildChoice:
     safe: BuildSummary | None
     nearest: BuildSummary | None
-    """With no safe build, the one that `best_build` names. Otherwise a newer one that only lacks runs."""
+    """The best of the other builds. Beside a safe build, only a newer one that merely lacks runs counts."""
     simulated: bool
 
 
@@ -119,30 +122,22 @@ def choose_build(matrix: Matrix, table: HardwareTable) -> BuildChoice:
         for test, outcomes in table.outcomes.items()
         if any(outcome.state is not State.SKIPPED for outcome in outcomes.values())
     }
-    clean: Counter[Column] = Counter()
-    skipped: Counter[Column] = Counter()
-    failing: Counter[Column] = Counter()
-    measured = set()
-    for test in applying:
-        for column, outcome in table.outcomes[test].items():
-            verdict = outcome.result.verdict
-            if verdict == "skipped":
-                skipped[column] += 1
-            elif verdict in FAIR:
-                measured.add(column)
-                if verdict != "clean":
-                    failing[column] += 1
-                elif not outcome.stale:
-                    clean[column] += 1
+    measured = {
+        column: _standing(matrix, table, column, applying)
+        for column in table.builds
+        if any(_is_fair(table.outcomes[test].get(column)) for test in applying)
+    }
+    safe = max((column for column, standing in measured.items() if not standing.obstacles), default=None)
+    others = [
+        column for column in measured if not safe or (column > safe and not measured[column].has_failed)
+    ]
+    weights = {column: weight for column, weight in weigh_builds(matrix, table).items() if column in others}
+    nearest = best_build(weights) or max(others, default=None)
+    return BuildChoice(safe and measured[safe], nearest and measured[nearest], table.simulated)
 
-    lacking = {column: len(applying) - clean[column] - skipped[column] for column in measured}
-    safe = max((column for column in measured if not lacking[column]), default=None)
-    others = [column for column in measured if safe is None or (column > safe and not failing[column])]
-    nearest = min(others, key=lambda column: (lacking[column], -column.order), default=None)
-    if safe is None:
-        nearest = best_build(weigh_builds(matrix, table)) or nearest
-    best, other = (column and _standing(matrix, table, column, applying) for column in (safe, nearest))
-    return BuildChoice(best, other, table.simulated)
+
+def _is_fair(outcome: PooledOutcome | None) -> bool:
+    return outcome is not None and outcome.result.verdict in FAIR
 
 
 def _standing(matrix: Matrix, table: HardwareTable, column: Column, applying: set[Test]) -> BuildSummary:
@@ -158,7 +153,7 @@ def _standing(matrix: Matrix, table: HardwareTable, column: Column, applying: se
                 standing.doubtful += outcome.doubtful
             else:
                 standing.obstacles.append(Gap(test, outcome))
-    standing.obstacles.sort(key=lambda gap: not (gap.outcome and gap.outcome.result.verdict in FAIR))
+    standing.obstacles.sort(key=lambda gap: not _is_fair(gap.outcome))
     return standing
 
 

@@ -12,7 +12,6 @@ from pytest_vllm_repro.matrix.cases import describe_cases, is_for_other_hardware
 from pytest_vllm_repro.matrix.columns import Column, MatrixBuild, columns_of
 from pytest_vllm_repro.matrix.pooling import (
     FAIR,
-    STRENGTH,
     Devices,
     PooledResult,
     ResultPool,
@@ -21,6 +20,7 @@ from pytest_vllm_repro.matrix.pooling import (
 )
 from pytest_vllm_repro.records.record import VerdictName, is_simulated_label
 from pytest_vllm_repro.records.store import Stored
+from pytest_vllm_repro.verdict.judge import PRECEDENCE, precedence
 
 # A fix is in doubt while an unfixed bug would have been missed more often than this.
 _DOUBT = 0.05
@@ -37,7 +37,7 @@ class State(StrEnum):
     NOT_RUN = "not run"
 
 
-_STATE_OF: dict[VerdictName, State] = {verdict: State(verdict) for verdict in STRENGTH}
+_STATE_OF: dict[str, State] = {verdict: State(verdict) for verdict in PRECEDENCE}
 
 
 class Row(NamedTuple):
@@ -228,4 +228,4 @@ def _cell(outcomes: Sequence[PooledOutcome]) -> Cell:
 
 def _weight(outcome: PooledOutcome) -> tuple[int, bool, bool, float]:
     fixed = outcome.state is State.FIXED
-    return STRENGTH[outcome.result.verdict], not outcome.stale, fixed, -outcome.miss_chance
+    return -precedence(outcome.result.verdict), not outcome.stale, fixed, -outcome.miss_chance

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytest_vllm_repro.matrix.cases import claimed_ranges, claims
 from pytest_vllm_repro.matrix.columns import Column
 from pytest_vllm_repro.matrix.matrix import Cell, HardwareTable, Matrix, Row
-from pytest_vllm_repro.matrix.pooling import FAIR
+from pytest_vllm_repro.matrix.pooling import FAILING, FAIR
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.text import one_line
 
@@ -136,7 +136,7 @@ def _effect(table: HardwareTable, old: Cell | None, new: Cell | None, target: Co
 
 
 def _fails(cell: Cell) -> bool:
-    return cell.verdict in ("reproduced", "failed")
+    return cell.verdict in FAILING
 
 
 def _fails_nearby(tried: dict[Column, Cell], column: Column) -> bool:

@@ -20,13 +20,10 @@ from pytest_vllm_repro.records.record import (
 )
 from pytest_vllm_repro.records.store import Stored
 from pytest_vllm_repro.support.redact import redact
-from pytest_vllm_repro.verdict.judge import Verdict, precedence
+from pytest_vllm_repro.verdict.judge import precedence
 
-STRENGTH: dict[VerdictName, int] = {
-    verdict.value: len(Verdict) - 1 - precedence(verdict) for verdict in reversed(Verdict)
-}
-"""Of several results of one test, the strongest is shown."""
-FAIR = ("clean", "failed", "reproduced")
+FAILING = ("reproduced", "failed")
+FAIR = (*FAILING, "clean")
 _FRAMES_KEPT = 6
 
 T = TypeVar("T", bound=Hashable)
@@ -87,7 +84,7 @@ class PooledResult:
             self.runs += other.runs
             if other.sample.time >= self.sample.time:
                 self.sample = other.sample
-        elif STRENGTH[other.verdict] > STRENGTH[self.verdict]:
+        elif precedence(other.verdict) < precedence(self.verdict):
             self.verdict, self.runs, self.sample = other.verdict, other.runs, other.sample
 
 

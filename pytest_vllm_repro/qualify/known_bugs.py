@@ -142,13 +142,12 @@ def _compared(
     for test in triggers:
         bug = cases.bugs[test.case or ""]
         old, new = (by_case[bug.id, build.spec.label] for build in builds)
-        advice = [other.advice for other in cases.tests if other.case == bug.id and other.advice]
         reason = "" if new["verdict"] in ("clean", "reproduced") else one_line(explanation(new), 200)
         yield BugOnBothBuilds(
             bug.id,
             bug.title,
             bug.url,
-            workarounds=list(dict.fromkeys(advice)),
+            workarounds=cases.workarounds(bug.id),
             hardware=new["hardware"]["label"],
             old=old["verdict"],
             new=new["verdict"],

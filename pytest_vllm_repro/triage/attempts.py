@@ -10,6 +10,7 @@ from pytest_vllm_repro.models import GeneratedModel
 from pytest_vllm_repro.reduce.parts import with_launch
 from pytest_vllm_repro.scenario.scenario import Scenario
 from pytest_vllm_repro.scenario.sizes import DEVICE_SIZES, device_count, size_of
+from pytest_vllm_repro.support.command_line import flag_of
 
 # These are chosen for the real model on the real card.
 _LIMITS = (
@@ -39,7 +40,7 @@ def attempts(scenario: Scenario, *, gpu_fault: bool) -> dict[str, Scenario]:
     found = {}
     for names in [*([name] for name in parallel), parallel]:
         sizes = dict.fromkeys(names, 2)
-        label = " and ".join(["small limits", *(f"--{name.replace('_', '-')} 2" for name in names)])
+        label = " and ".join(["small limits", *(f"{flag_of(name)} 2" for name in names)])
         candidate = with_launch(scenario, flags=small | sizes)
         if scenario.nodes and names:
             label, candidate = f"{label}, on Ray nodes in reverse order", _placed_in_reverse(candidate)

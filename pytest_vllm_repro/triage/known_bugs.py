@@ -41,10 +41,5 @@ def _collect(paths: Sequence[str]) -> list[KnownBug]:
 
     found = catalogue(paths)
     return [
-        KnownBug(
-            bug,
-            found.docs.get(bug.id) or "",
-            list(dict.fromkeys(test.advice for test in found.tests if test.case == bug.id and test.advice)),
-        )
-        for bug in found.bugs.values()
+        KnownBug(bug, found.docs.get(case) or "", found.workarounds(case)) for case, bug in found.bugs.items()
     ]

@@ -16,11 +16,12 @@ from pytest_vllm_repro.matrix.columns import Column, MatrixBuild
 from pytest_vllm_repro.matrix.excerpts import cause_line, find_log, read_excerpt
 from pytest_vllm_repro.matrix.matrix import Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.matrix.moves import best_build, weigh_builds
-from pytest_vllm_repro.matrix.pooling import STRENGTH, Devices, PooledResult
+from pytest_vllm_repro.matrix.pooling import Devices, PooledResult
 from pytest_vllm_repro.matrix.render import wording
 from pytest_vllm_repro.matrix.render.moves import CLAIMED, EFFECT_HEADINGS, NO_TRIAL, THIN
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import count, one_line, printable, shorten
+from pytest_vllm_repro.verdict.judge import precedence
 
 _LOG_BUDGET = 8 * 1024 * 1024
 _MOST_LOGS = 4000
@@ -94,10 +95,14 @@ def _trial_options(result: PooledResult) -> str:
     return shlex.join(options)
 
 
+def _fault_weight(verdict: str) -> int:
+    return 0 if verdict == "clean" else precedence("skipped") - precedence(verdict)
+
+
 def _logs(matrix: Matrix, folder: Path | None, private_paths: bool) -> dict[int, list[str]]:
     """An excerpt and a link, by the `id` of the outcome. Faults on the newest builds come first."""
     wishes = [
-        (STRENGTH[outcome.result.verdict] if outcome.result.verdict != "clean" else 0, column.order, outcome)
+        (_fault_weight(outcome.result.verdict), column.order, outcome)
         for table in matrix.tables
         for outcomes in table.outcomes.values()
         for column, outcome in outcomes.items()
