@@ -67,4 +67,7 @@ def _step_key(sign: re.Match[str]) -> str:
 
 def _describe_bar(sign: re.Match[str]) -> str:
     title = sign["title"]
-    return f"{title[0].lower()}{title[1:]}: {sign['done']} of {sign['of']}"
+    lowered = title if title[:2].isupper() else title[0].lower() + title[1:]
+    if sign["done"] == sign["of"]:
+        return f"after {lowered}"
+    return f"{lowered}: {sign['done']} of {sign['of']}"
