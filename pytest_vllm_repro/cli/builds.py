@@ -67,7 +67,7 @@ def install(
             print(f"{spec.label}: ready ({build.version}, {build.platform}) at {build.python}", flush=True)
     if as_json:
         emit_json({"builds": report})
-    if any(each["state"] == "blocked" for each in report):
+    if any(row["state"] == "blocked" for row in report):
         raise typer.Exit(1)
 
 
@@ -78,7 +78,7 @@ def list_builds(context: typer.Context, as_json: Json = False) -> None:
     installed, total = installed_builds(meter), cache_size(meter)
     if _wants_json(context, as_json):
         emit_json(
-            {"cache": str(cache_dir()), "bytes": total, "builds": [_to_json(each) for each in installed]}
+            {"cache": str(cache_dir()), "bytes": total, "builds": [_to_json(cached) for cached in installed]}
         )
     elif installed:
         _print_table(installed)
@@ -108,7 +108,7 @@ def prune(
     except OSError as error:
         raise Blocked(f"Cannot prune {cache_dir()}: {error}. Run this as the user who owns it.") from error
     if _wants_json(context, as_json):
-        removed, in_use = ([_to_json(each) for each in part] for part in (pruned.removed, pruned.in_use))
+        removed, in_use = ([_to_json(build) for build in part] for part in (pruned.removed, pruned.in_use))
         emit_json({"removed": removed, "in_use": in_use, "freed_bytes": pruned.freed, "dry_run": dry_run})
         return
     for build in pruned.removed:

@@ -154,7 +154,7 @@ def _lines(report: dict[str, Any], found: Inventory) -> Iterator[str]:
 
 
 def card_rows(known: Catalogue) -> list[Json]:
-    """`cases` has, for each case that a card would run, the least `--vllm-simulate` that does."""
+    """Return a row for each card, with the least `--vllm-simulate` that runs each case on it."""
     triggers = [test for test in known.tests if test.role == "trigger"]
     triggers.sort(key=lambda test: (str(test.case), test.needs.count))
     rows = []

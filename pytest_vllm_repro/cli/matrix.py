@@ -137,7 +137,7 @@ def _render(report: MatrixReport, form: Format, output: Path | None, title: str,
 
 
 def _write(path: Path, text: str) -> None:
-    """A page that is being served is replaced whole or not at all."""
+    """Write the output. A page that is being served is replaced whole or not at all."""
     data = text.encode(errors="backslashreplace")
     try:
         if path.exists() and not path.is_file():

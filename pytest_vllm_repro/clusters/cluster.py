@@ -42,22 +42,22 @@ class Cluster(Protocol):
         return {}
 
     def trees(self) -> list[ProcessTree]:
-        """Its processes on this host."""
+        """Return the cluster's process trees on this host."""
         return []
 
     def cold_workers(self) -> list[str]:
-        """Why workers of a warm engine were not forked."""
+        """Return why workers of a warm engine were not forked."""
         return []
 
     def runs_workers(self) -> bool:
         return False
 
     def lost_node(self) -> str | None:
-        """From what is known already, since this is asked all the time."""
+        """Describe a lost node from what is known already, since this is asked all the time."""
         return None
 
     def trouble(self) -> str | None:
-        """Asked once, at a fault: why it may say nothing about vLLM."""
+        """Return why a fault may say nothing about vLLM. This is asked once, at the fault."""
         return None
 
     def lost_worker_since(self, moment: float) -> bool:

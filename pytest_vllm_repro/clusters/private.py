@@ -80,7 +80,7 @@ class PrivateCluster(Cluster):
         self._services = self._processes()
 
     def _open_nursery(self) -> None:
-        """From which a warm engine's workers are forked. It has an engine's environment and fork server."""
+        """Start the process from which a warm engine's workers are forked, with an engine's environment."""
         launcher = self._launcher
         if launcher.fork_servers is None or launcher.build.image:
             return
@@ -92,7 +92,7 @@ class PrivateCluster(Cluster):
             nursery.tree.stop()
 
     def trees(self) -> list[ProcessTree]:
-        return [each.tree for each in (*self.running, self._nursery) if each]
+        return [tree.tree for tree in (*self.running, self._nursery) if tree]
 
     def cold_workers(self) -> list[str]:
         reasons = self.folder / warm_ray.COLD_REASONS
@@ -109,7 +109,7 @@ class PrivateCluster(Cluster):
             time.sleep(TICK)
 
     def empty(self) -> bool:
-        """Once its engines are stopped, waits until it is as it started. Then their past is forgotten."""
+        """Wait until the cluster is as it started, once its engines are stopped, and forget their past."""
         deadline = time.monotonic() + _EMPTYING_SECONDS
         while not (self._processes() <= self._services and self._launcher.lease.is_unused()):
             if time.monotonic() > deadline:
@@ -221,12 +221,12 @@ class PrivateCluster(Cluster):
 
 
 def _node_ip(index: int) -> str:
-    """Ray rewrites 127.0.0.1 to the host's outward address, and leaves the rest of loopback alone."""
+    """Return a node's loopback address. Ray would rewrite 127.0.0.1 to the host's outward one."""
     return f"127.0.0.{index + 2}"
 
 
 def _callers_caches() -> dict[str, str]:
-    """Workers inherit the private home, and must still find downloaded models and compiled kernels."""
+    """Return the variables that lead workers from their private home to the caller's caches."""
     home = Path.home()
     usual = {"XDG_CACHE_HOME": home / ".cache", "TRITON_HOME": home}
     return {name: os.environ.get(name, str(path)) for name, path in usual.items()}

@@ -86,7 +86,7 @@ names(
     vllm.engine.arg_utils:AsyncEngineArgs
     vllm.engine.arg_utils:FlexibleArgumentParser
     vllm.entrypoints.cli.serve:cmd_init
-    vllm.model_executor.model_loader.dummy_loader:DummyModelLoader.load_model
+    vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model
     vllm.model_executor.model_loader.dummy_loader:DummyModelLoader.load_weights
     vllm.platforms.cpu:CpuPlatform.check_and_update_config
     vllm.platforms.interface:Platform.ray_device_key

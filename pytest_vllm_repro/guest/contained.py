@@ -14,7 +14,7 @@ from . import procfs
 
 
 def place() -> list[str]:
-    """Equal for two processes that share a kernel, their pids and their loopback."""
+    """Return a value that is equal for processes that share a kernel, their pids and their loopback."""
     return [procfs.boot(), procfs.pid_namespace(), os.readlink("/proc/self/ns/net")]
 
 

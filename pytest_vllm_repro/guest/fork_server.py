@@ -60,7 +60,7 @@ def _listen(folder: str, name: str) -> socket.socket:
 
 
 def _split_off(listener: socket.socket, loaded: Preloaded, folder: str, without: socket.socket) -> None:
-    """Ray reads a worker's job from the environment as it loads, so workers need a copy without Ray."""
+    """Fork a server for Ray's workers. Ray reads a worker's job as it loads, so this copy lacks Ray."""
 
     def serve() -> None:
         without.close()

@@ -17,7 +17,7 @@ _OPENMP_NOTE = "__KMP_REGISTERED_LIB_"
 
 
 def write_json(path: str, data: object) -> None:
-    """Whole or not at all, and readable by every user."""
+    """Write a file whole or not at all, readable by every user."""
     with open(path + ".new", "w") as file:
         os.fchmod(file.fileno(), 0o644)
         file.write(json.dumps(data))
@@ -38,7 +38,7 @@ class Journal:
 
     @classmethod
     def load(cls, path: str, *, trusted: bool) -> Journal | None:
-        """With `trusted`, only a journal that nobody but this user can have written."""
+        """Read a journal. With `trusted`, take only one that nobody but this user can have written."""
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
                 status = os.fstat(file.fileno())
@@ -62,7 +62,10 @@ class Journal:
         return {pid: start for pid, start in self.processes.items() if procfs.is_running(pid, start)}
 
     def claim_shm(self) -> bool:
-        """Notes the entries of /dev/shm that are newer than the tree and in its use. True on a change."""
+        """Note the entries of /dev/shm that are newer than the tree and in its use.
+
+        Return True on a change.
+        """
         entries = procfs.shm_entries()
         unclaimed = entries.keys() - self.shm_before - self.shm.keys()
         known = self.shm
@@ -76,7 +79,7 @@ class Journal:
         return self.shm != known
 
     def sweep(self, patience: float, reaper: int | None = None) -> bool:
-        """Ends the tree and removes what it leaves. False if a process has not died in time.
+        """End the tree and remove what it leaves. Return False if a process has not died in time.
 
         Every child of `reaper` belongs to the tree.
         """
@@ -100,7 +103,7 @@ class Journal:
         return True
 
     def _freeze(self, reaper: int | None) -> bool:
-        """Stops the whole tree, so that nothing forks or creates files behind our back."""
+        """Stop the whole tree, so that nothing forks or creates files behind our back."""
         self.processes = self.survivors()
         frozen: set[int] = set()
         while True:

@@ -25,7 +25,7 @@ class Stat:
 
 
 def read(path: str) -> bytes:
-    """Empty if the process is gone or not ours."""
+    """Return a file's bytes, or none if its process is gone or not ours."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
@@ -61,7 +61,7 @@ def send(pid: int, start: int, number: int) -> None:
 
 
 def title(pid: int, comm: str) -> str | None:
-    """As in "VLLM::EngineCore" or "raylet". Never the arguments, which can hold keys."""
+    """Return a title such as "VLLM::EngineCore", but never the arguments, which can hold keys."""
     words = read(f"/proc/{pid}/cmdline").decode(errors="replace").split("\0")
     name = words[0].strip().rpartition("/")[2]
     if not name.startswith("python"):
@@ -70,13 +70,13 @@ def title(pid: int, comm: str) -> str | None:
 
 
 def variable(pid: int, name: str) -> str:
-    """Its value when the process started."""
+    """Return a variable's value as it was when the process started."""
     environment = b"\0" + read(f"/proc/{pid}/environ")
     return environment.partition(f"\0{name}=".encode())[2].partition(b"\0")[0].decode(errors="replace")
 
 
 def open_files(pid: int) -> dict[str, str]:
-    """Each descriptor's path in /proc, and its target."""
+    """Return each descriptor's path in /proc, and its target."""
     targets = {}
     for name in listing(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
@@ -85,7 +85,7 @@ def open_files(pid: int) -> dict[str, str]:
 
 
 def shm_entries() -> dict[int, str]:
-    """Names by inode."""
+    """Return the names in /dev/shm by inode."""
     try:
         with os.scandir(SHM) as entries:
             return {entry.inode(): entry.name for entry in entries}
@@ -94,7 +94,7 @@ def shm_entries() -> dict[int, str]:
 
 
 def shm_device() -> int:
-    """Containers and some Slurm jobs have a /dev/shm of their own, with the same inode numbers."""
+    """Return the device of /dev/shm. A container may have its own, with the same inode numbers."""
     try:
         return os.stat(SHM).st_dev
     except OSError:
@@ -102,7 +102,7 @@ def shm_device() -> int:
 
 
 def shm_in_use(pid: int) -> set[int]:
-    """Inodes, since a semaphore is mapped under a temporary name that is gone."""
+    """Return the inodes in use, and not names, since a semaphore is mapped under one that is gone."""
     device, folder = shm_device(), os.path.realpath(SHM) + "/"
     column = f" {os.major(device):02x}:{os.minor(device):02x} ".encode()
     inodes = {int(rest.split(None, 1)[0]) for rest in read(f"/proc/{pid}/maps").split(column)[1:]}

@@ -48,7 +48,7 @@ class Agent:
         }
 
     def claim(self, folder: str) -> None:
-        """Makes a private folder that goes when this actor does. It is there already on pytest's host."""
+        """Make a private folder that goes when this actor does. It is there already on pytest's host."""
         try:
             os.mkdir(folder, 0o700)
         except FileExistsError:
@@ -61,12 +61,12 @@ class Agent:
         self._after_this_actor(_REMOVE_FOLDER, folder)
 
     def guard(self, pid_file: str) -> None:
-        """Ray asks a dead job's workers to leave, and one that is waiting for its peer never does."""
+        """Have the workers killed when this actor ends. One that waits for its peer would never leave."""
         Path(pid_file).touch()
         self._after_this_actor(_KILL_WORKERS, pid_file)
 
     def _after_this_actor(self, script: str, path: str) -> None:
-        """Detached, so that it outlives an actor that Ray kills; the end of its input tells it so."""
+        """Run code when this actor ends, in a detached process that learns of it from its closed input."""
         null = subprocess.DEVNULL
         command = ["sh", "-fc", script, "sh", path]
         self._janitors.append(
@@ -121,7 +121,7 @@ class Agent:
         return self.installed(name)
 
     def status(self, pid_file: str, offsets: dict[str, int]) -> dict[str, Any]:
-        """The workers that our launcher started here, and what their logs hold beyond `offsets`."""
+        """Return the workers that our launcher started here, and what their logs hold beyond `offsets`."""
         import ray
 
         if os.getppid() != self._raylet:

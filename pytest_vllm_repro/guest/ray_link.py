@@ -30,10 +30,10 @@ class Link:
         self._group: Any = None
 
     def wake(self) -> None:
-        """Returns once Ray is imported, so that a slow host is not taken for a silent cluster."""
+        """Return once Ray is imported, so that a slow host is not taken for a silent cluster."""
 
     def hello(self) -> dict[str, Any]:
-        """Works across versions of Ray and Python, which joining does not."""
+        """Describe the cluster without joining it, which works across versions of Ray and Python."""
         control = ray._raylet.GcsClient(address=self._address)
         stored = control.internal_kv_get(b"CLUSTER_METADATA", namespace=b"cluster", timeout=_CONTACT_SECONDS)
         versions = json.loads(stored)
@@ -64,7 +64,7 @@ class Link:
         ]
 
     def reserve(self, ips: list[str]) -> str:
-        """Asks for one GPU at each of these addresses, in place of any earlier request."""
+        """Ask for one GPU at each of these addresses, in place of any earlier request."""
         self.release()
         self._group = ray.util.placement_group([{"GPU": 1, f"node:{ip}": 0.001} for ip in ips])
         return str(self._group.id.hex())
@@ -101,12 +101,12 @@ class Link:
         return ray.get(getattr(self._agents[node], method).remote(*args))
 
     def send(self, node: str, files: dict[str, str]) -> None:
-        """`files` maps paths on the node to paths here."""
+        """Send files to a node. `files` maps paths on the node to paths here."""
         self.ask(node, "write", {there: Path(here).read_bytes() for there, here in files.items()})
 
 
 def _is_here(node: Any) -> bool:
-    """A driver needs its node's socket, and an address of this host."""
+    """Return whether a driver here can use the node: it needs its socket and an address of this host."""
     with contextlib.suppress(OSError), socket.socket() as trial:
         trial.bind((node.node_manager_address, 0))
         return os.access(node.raylet_socket_name, os.W_OK)

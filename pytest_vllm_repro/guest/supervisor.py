@@ -66,7 +66,7 @@ def spawn_root(plan: dict[str, Any]) -> int:
 
 
 def supervise(plan: dict[str, Any], start: Callable[[dict[str, Any]], int]) -> None:
-    """Runs `start`, which returns the pid of a child, and returns when nothing of that tree is left."""
+    """Run `start`, which returns the pid of a child, and return when nothing of that tree is left."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     journal = Journal.load(plan["journal"], trusted=True)
     if journal is None:
@@ -232,7 +232,7 @@ def _reap() -> dict[int, int]:
 
 
 def _status_from_pidfd(pidfd: int) -> int | None:
-    """The wait status of a process that its own parent has reaped, from Linux 6.15 on."""
+    """Return the wait status of a process that its own parent has reaped, from Linux 6.15 on."""
     try:
         info = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, struct.pack("Q56x", _PIDFD_INFO_EXIT))
     except OSError:

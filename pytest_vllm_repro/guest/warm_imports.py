@@ -42,7 +42,7 @@ class Preloaded:
         self.unfit = unfit
 
     def refusal(self, env: Mapping[str, str]) -> dict[str, Any] | None:
-        """Native code reads variables unseen, so only vLLM's and a cluster's may differ, if unread."""
+        """Return why `env` does not suit. Only vLLM's and a cluster's unread variables may differ."""
         changed = differences(self._before, env)
         may_differ = {name for name in changed if name.startswith("VLLM_") or name in _PER_CLUSTER}
         if differs := [name for name in changed if name in self.read or name not in may_differ]:
@@ -50,7 +50,7 @@ class Preloaded:
         return {"unfit": self.unfit} if self.unfit else None
 
     def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
-        """`env`, as the imports would have left it."""
+        """Return `env`, as the imports would have left it."""
         result = dict(env)
         for name in differences(self._before, self._after):
             if name in self._after:
@@ -60,7 +60,7 @@ class Preloaded:
         return result
 
     def too_late_for(self, env: Mapping[str, str], *, worker: bool) -> list[str]:
-        """What the engine has set for a child of its own, and only a new interpreter would heed."""
+        """Return the variables that the engine set for a child, which only a new interpreter would heed."""
         had = self._for_workers if worker else self._after
         had = {
             name: value.replace(self._before["TMPDIR"], env.get("TMPDIR", "")) for name, value in had.items()
@@ -71,7 +71,10 @@ class Preloaded:
         return sorted({*late, _LIBRARY_PATH}) if unseen else late
 
     def too_late_for_outsider(self, env: Mapping[str, str]) -> list[str]:
-        """The same for a Ray worker, which may have each variable as it was before the imports, or after."""
+        """Return the variables that a forked Ray worker would miss.
+
+        Those of before the imports are no loss.
+        """
         return [
             name for name in self.too_late_for(env, worker=False) if env.get(name) != self._before.get(name)
         ]
@@ -119,7 +122,7 @@ def preload(
 
 
 def _workers_settings() -> dict[str, str]:
-    """The constants that vLLM's CPU platform sets for its workers' imports.
+    """Return the constants that vLLM's CPU platform sets for its workers' imports.
 
     This is a guess from its source. Where it is wrong, `too_late_for` has the workers start cold.
     """
@@ -149,6 +152,6 @@ def _unsafe_to_fork() -> str | None:
     files = procfs.open_files(os.getpid()).values()
     if (cuda and cuda.is_initialized()) or any(target.startswith(_DRIVER_FILES) for target in files):
         return "importing vLLM initialised CUDA or HIP, which a forked process cannot use"
-    if others := [each.name for each in threading.enumerate() if each is not threading.main_thread()]:
+    if others := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
         return f"importing vLLM started a thread ({others[0]}), which a forked process would lack"
     return None

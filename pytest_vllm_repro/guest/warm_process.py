@@ -51,7 +51,7 @@ class State:
 
 
 def fork(child: Callable[[], object]) -> int:
-    """The child never returns into the code that forked it."""
+    """Run a function in a child, which never returns into the code that forked it."""
     cores = os.sched_getaffinity(0)
     if pid := os.fork():
         return pid
@@ -66,7 +66,7 @@ def fork(child: Callable[[], object]) -> int:
 
 
 def run_as_main(code: str) -> None:
-    """As `python -c` does: the same traceback, exit status, exit handlers and wait for threads."""
+    """Run code as `python -c` does, with the same traceback, status, exit handlers and wait for threads."""
     importlib.invalidate_caches()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()  # `random` does this by itself
@@ -74,7 +74,7 @@ def run_as_main(code: str) -> None:
 
 
 def module_runner(module: str) -> str:
-    """The code for `python -m`."""
+    """Return the code for `python -m`."""
     return f"__import__('runpy')._run_module_as_main({module!r})"
 
 
@@ -89,7 +89,7 @@ def close_all_but(kept: set[int]) -> None:
 
 
 def place(descriptors: Mapping[int, int]) -> None:
-    """Moves each descriptor to the number that is its key."""
+    """Move each descriptor to the number that is its key."""
     above = max(descriptors) + 1
     copies = {number: fcntl.fcntl(source, fcntl.F_DUPFD, above) for number, source in descriptors.items()}
     for source in descriptors.values():
@@ -111,13 +111,13 @@ def set_environment(env: Mapping[str, str]) -> None:
 
 
 def prepare_for_titles() -> None:
-    """setproctitle finds the command line on first use, and only while nothing has changed it."""
+    """Let setproctitle find the command line, which it can do only while nothing has changed that."""
     with contextlib.suppress(ImportError):
         importlib.import_module("setproctitle").getproctitle()
 
 
 def show_command(words: Sequence[str]) -> None:
-    """Replaces the command line in /proc, as far as the parent's own has room."""
+    """Replace the command line in /proc, as far as the parent's own has room."""
     start, end = map(int, procfs.read("/proc/self/stat").rpartition(b")")[2].split()[45:47])
     line = b"\0".join(map(os.fsencode, words))[: end - start - 1].ljust(end - start, b"\0")
     if start:
@@ -131,7 +131,7 @@ def send(connection: socket.socket, message: object, descriptors: Sequence[int] 
 
 
 def receive(connection: socket.socket) -> tuple[Any, list[int]]:
-    """Raises EOFError if the other side has gone."""
+    """Return a message and its descriptors, or raise EOFError if the other side has gone."""
     header, descriptors, _, _ = socket.recv_fds(connection, _LENGTH.size, _MOST_DESCRIPTORS)
     length = _LENGTH.unpack(header)[0] if header else 1
     data = b""

@@ -49,7 +49,7 @@ def _socket_path() -> str:
 
 
 def use_nursery() -> None:
-    """In an engine, before it joins its cluster."""
+    """Have Ray fork this engine's workers. An engine calls this before it joins its cluster."""
     if "RAY_TMPDIR" in os.environ and os.path.exists(path := _socket_path()):
         interpreter = shlex.join([sys.executable, "-I", "-S", "-c", _DEPUTY, _PACKAGE, path])
         job = {"runtime_env": {"py_executable": interpreter}}
@@ -57,7 +57,7 @@ def use_nursery() -> None:
 
 
 def deputy(path: str, *arguments: str) -> None:
-    """Lasts as long as its worker, or becomes a cold one."""
+    """Stand in for a forked worker for as long as it lives, or else become a cold one."""
     connection = socket.socket(socket.AF_UNIX)
     why = "the cluster's nursery is gone"
     with contextlib.suppress(OSError, EOFError):

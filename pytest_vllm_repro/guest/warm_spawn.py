@@ -35,7 +35,7 @@ _popen_cold = vars(subprocess.Popen)["_execute_child"]
 
 
 def open_nursery(loaded: Preloaded, without: Sequence[int] = ()) -> None:
-    """A pipe that the nursery held too would hide this process's death: name those in `without`."""
+    """Fork the nursery. It closes the pipes in `without`, which would hide this process's death."""
     nursery = _Nursery(loaded, without)
 
     def spawn(path: Any, args: Sequence[Any], passfds: Sequence[int]) -> int:
@@ -62,7 +62,7 @@ def open_nursery(loaded: Preloaded, without: Sequence[int] = ()) -> None:
 
 
 def inheritance() -> dict[str, Any]:
-    """What a child would get from this process."""
+    """Return what a child would get from this process."""
     return {
         "env": dict(os.environ),
         "cwd": os.getcwd(),
@@ -94,7 +94,7 @@ class _Nursery:
     def ask(
         self, code: str, arguments: list[str], descriptors: dict[int, int], *, worker: bool
     ) -> int | None:
-        """The pid of a new child that runs `code`, or None if that takes a new interpreter."""
+        """Return the pid of a new child that runs `code`, or None if that takes a new interpreter."""
         if os.getpid() != self._asker:
             return None
         if unheeded := self._loaded.too_late_for(os.environ, worker=worker):
@@ -154,7 +154,7 @@ def _orphan(
 def become_child(
     request: dict[str, Any], descriptors: list[int], loaded: Preloaded, held: Sequence[int] = ()
 ) -> None:
-    """The descriptors in `held` close when the child ends."""
+    """Take on what the request describes, and run its code. `held` descriptors close when it ends."""
     resource.setrlimit(resource.RLIMIT_NOFILE, request["most_files"])
     os.sched_setaffinity(0, request["cores"])
     os.chdir(request["cwd"])

@@ -52,7 +52,7 @@ def survey() -> Inventory:
 
 
 def usage(uuid: str) -> Usage | None:
-    """None for a device that no survey of this process has met."""
+    """Return what runs on a device, or None for one that no survey of this process has met."""
     if (handle := _handles.get(uuid)) is None:
         return None
     import amdsmi
@@ -69,7 +69,7 @@ def usage(uuid: str) -> Usage | None:
 
 
 def render_node(uuid: str) -> str | None:
-    """The file through which a container reaches this device."""
+    """Return the file through which a container reaches this device."""
     import amdsmi
 
     minor = or_none(lambda: amdsmi.amdsmi_get_gpu_enumeration_info(_handles[uuid])["drm_render"])

@@ -39,7 +39,7 @@ def least_ram_gib(count: int, *, simulated: bool = False) -> float:
 
 
 def slots() -> list[str]:
-    """Lock names, one for each logical device that fits in RAM, at most two to a core.
+    """Return a lock's name for each logical device that fits in RAM, at most two to a core.
 
     They are named after cores, so that jobs confined to different cores do not wait for each other.
     """
@@ -52,7 +52,7 @@ def logical_devices(count: int) -> tuple[Device, ...]:
 
 
 def thread_env(held: Sequence[str], count: int, neighbours: int, release: Version | None) -> dict[str, str]:
-    """For `count` workers in the slots `held`, beside `neighbours` workers of other leases."""
+    """Return the thread settings for `count` workers in the slots `held`, beside `neighbours` others."""
     workers = max(count + neighbours, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
     physical = min(len(cores()), psutil.cpu_count(logical=False) or len(cores()))
     return {
@@ -62,13 +62,13 @@ def thread_env(held: Sequence[str], count: int, neighbours: int, release: Versio
 
 
 def for_workers(env: dict[str, str], workers: int) -> dict[str, str]:
-    """A test for CPU builds only leases one device, however many workers it starts. They share its cores."""
+    """Share one device's cores among all workers, for a CPU-only test, which leases just that one."""
     listed = env.get("VLLM_CPU_OMP_THREADS_BIND", "")
     return env | {"VLLM_CPU_OMP_THREADS_BIND": "|".join([listed] * workers)} if listed[:1].isdigit() else env
 
 
 def _binding(held: Sequence[str], count: int, release: Version | None) -> str:
-    """Left alone, every engine pins its threads to the same cores. So pinning is off where it can be."""
+    """Return vLLM's thread binding, off where it can be, or all engines would take the same cores."""
     if release is not None and release < Version("0.11.1"):
         return "|".join(["all"] * count)  # the older word, said once for each rank
     if release is None or release.release[:2] != (0, 20):

@@ -31,7 +31,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        """The matrix column: "H100 (sm_90)" for every kind of H100."""
+        """The matrix's name for it, such as "H100 (sm_90)" for every kind of H100."""
         if self.vendor == "cpu":
             return "cpu"
         card, _, profile = self.name.partition(" MIG ")
@@ -44,7 +44,7 @@ class Device:
 
     @property
     def title(self) -> str:
-        """How messages name it."""
+        """The name that messages give it."""
         return f"{self.uuid} on GPU {self.index}" if self.mig else f"GPU {self.index}"
 
 
@@ -67,7 +67,7 @@ class Inventory:
     simulated: str | None = None  # what `--vllm-simulate` was given, if these are not the host's devices
 
     def describe(self, *, memory: bool = False) -> str:
-        """As in "1 x NVIDIA H100 80GB HBM3 (9.0)"."""
+        """Return a text such as "1 x NVIDIA H100 80GB HBM3 (9.0)"."""
         kinds = Counter(_kind(device, memory) for device in self.devices)
         found = ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU"
         if self.problem:
@@ -98,7 +98,7 @@ def _kind(device: Device, memory: bool) -> str:
 
 
 def or_none(call: Callable[[], Any]) -> Any:
-    """For a fact that a vendor's library need not know."""
+    """Call a vendor's library for a fact that it need not know."""
     try:
         return call()
     except Exception:

@@ -10,7 +10,7 @@ VENDOR_OF_PLATFORM = {"cuda": "nvidia", "rocm": "amd"}
 
 
 def inventory() -> Inventory:
-    """Looks afresh, and never raises."""
+    """Survey the host's devices afresh. This never raises."""
     green, red = nvidia.survey(), amd.survey()
     lost = green.lost + red.lost
     problem = "; ".join(filter(None, (green.problem, red.problem, *lost))) or None
@@ -18,12 +18,12 @@ def inventory() -> Inventory:
 
 
 def usage(uuid: str) -> Usage | None:
-    """What runs on a GPU now. None for anything that `inventory()` has not met."""
+    """Return what runs on a GPU now, or None for anything that `inventory()` has not met."""
     return nvidia.usage(uuid) or amd.usage(uuid)
 
 
 def hardware_record(found: Inventory, platform: str | None, devices: Sequence[Device] = ()) -> dict[str, Any]:
-    """A result's `hardware`: the leased devices, or for a test that got none, the host's."""
+    """Return a result's `hardware`: the leased devices, or for a test that got none, the host's."""
     vendor = VENDOR_OF_PLATFORM.get(platform or "")
     shown = devices or [device for device in found.devices if device.vendor == vendor] or found.devices
     if platform == "cpu" or not shown or shown[0].vendor == "cpu":

@@ -81,7 +81,7 @@ def survey() -> Inventory:
 
 
 def usage(uuid: str) -> Usage | None:
-    """None for a device that no survey of this process has met."""
+    """Return what runs on a device, or None for one that no survey of this process has met."""
     if (handle := _handles.get(uuid)) is None:
         return None
     if fault := _xids[uuid].hardware_fault():
@@ -146,7 +146,7 @@ def _card(index: int, uuid: str, handle: Any) -> _Card:
 
 
 def _past_lost_ones_by_uuid(cards: list[_Card]) -> list[_Card]:
-    """CUDA may leave a lost GPU out of its count, and then the indices after it mean other GPUs."""
+    """Name the GPUs after a lost one by UUID, since CUDA may leave that one out of its count."""
     first = next((at for at, card in enumerate(cards) if card.lost), len(cards))
     return cards[:first] + [
         replace(card, devices=tuple(replace(device, named_by="uuid") for device in card.devices))
@@ -155,7 +155,7 @@ def _past_lost_ones_by_uuid(cards: list[_Card]) -> list[_Card]:
 
 
 def _with_slices_named(cards: list[_Card]) -> list[_Card]:
-    """vLLM takes a slice's index for a GPU's, and asks that GPU what it is. So there must be one alike."""
+    """Name the usable MIG slices. vLLM takes a slice's index for a GPU's, so one alike must exist."""
     capabilities = [card.devices[0].capability if card.devices else None for card in cards]
 
     def named(part: Device, slot: int) -> Device:
@@ -201,7 +201,7 @@ def _total_gib(handle: Any) -> float:
 
 
 def _optional(call: Callable[..., Any], *args: Any) -> Any:
-    """None where this GPU or driver lacks the call. A lost GPU still raises."""
+    """Return a call's result, or None if this GPU or driver lacks it. A lost GPU still raises."""
     try:
         return call(*args)
     except pynvml.NVMLLibraryMismatchError:

@@ -46,7 +46,7 @@ class Requirement:
         return self.cpu or self.count == 0
 
     def describe(self) -> str:
-        """As in "2 GPUs with capability ==12.1"."""
+        """Return a text such as "2 GPUs with capability ==12.1"."""
         if self.count == 0:
             return "a CPU build"
         vendor = f"{_VENDOR_NAMES[self.vendor]} " if self.vendor else ""
@@ -59,11 +59,11 @@ class Requirement:
         return f"{gpus} with {' and '.join(wishes)}" if wishes else gpus
 
     def candidates(self, found: Inventory, platform: str | None) -> list[Device]:
-        """The GPUs that would do, busy or not."""
+        """Return the GPUs that would do, busy or not."""
         return [device for device in found.devices if self._accepts(device, platform)]
 
     def unmet(self, found: Inventory, platform: str | None) -> str | None:
-        """The reason to skip, if any. With no platform yet: only if no build could run the test."""
+        """Return the reason to skip, if any. With no platform yet, there is one only if no build suits."""
         if self.runs_on_cpu and platform in ("cpu", None):
             return self._too_little_ram(simulated=False) if platform else None
         if self.count == 0:

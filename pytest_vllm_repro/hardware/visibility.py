@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def select(value: str | None, uuids: Sequence[str]) -> list[int]:
-    """Positions in `uuids` that a `*_VISIBLE_DEVICES` value shows, in its order.
+    """Return positions in `uuids` that a `*_VISIBLE_DEVICES` value shows, in its order.
 
     Entries are indices or unique UUID prefixes. The first invalid entry ends the list, and a
     repeated one makes all of it invalid.

@@ -73,7 +73,7 @@ _INSIDE_ENGINE = re.compile(
 
 
 def aftermath_of(raised: Raised, files: str) -> Aftermath | None:
-    """What kind of aftermath `raised` is, if any. `files` are those of every frame in its chain."""
+    """Return what kind of aftermath `raised` is, if any. `files` are those of every frame in its chain."""
     headline = f"{raised.name}: " + raised.message.strip().partition("\n")[0]
     for kind, pattern in _PATTERNS.items():
         if not pattern.search(headline):
@@ -91,7 +91,7 @@ def aftermath_of(raised: Raised, files: str) -> Aftermath | None:
 
 
 def aftermath_in(text: str) -> Aftermath | None:
-    """What kind of aftermath a plain log line reports, if any."""
+    """Return what kind of aftermath a plain log line reports, if any."""
     if not _ANY_SIGN.search(text):
         return None
     kinds = (Aftermath.RAY_ACTOR_DEAD, Aftermath.ENGINE_DEAD, Aftermath.WORKER_DEAD, Aftermath.UNREACHABLE)

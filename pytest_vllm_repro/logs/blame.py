@@ -79,7 +79,7 @@ class Timeline:
 
 
 def blame(suspects: list[Suspect], timeline: Timeline) -> Suspect | None:
-    """`suspects` are in the order of the log."""
+    """Return the suspect that ended the engine. `suspects` are in the order of the log."""
     answered_with_error = {
         suspect.cause.message
         for suspect in suspects
@@ -115,7 +115,7 @@ def _weight(suspect: Suspect, timeline: Timeline) -> Weight:
 
 
 def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
-    """Whether the engine showed life between this report and its next death."""
+    """Return whether the engine showed life between this report and its next death."""
     if (
         suspect.report.native
         or _ends_engine_core(suspect)
@@ -133,13 +133,13 @@ def _outlived(suspect: Suspect, timeline: Timeline) -> bool:
 
 
 def _relayed_to_caller(suspect: Suspect, answered_with_error: set[str]) -> bool:
-    """A worker's failure in a side call, such as loading an adapter, goes back to whoever asked."""
+    """Return whether a worker failed in a side call, such as loading an adapter, and told its caller."""
     message = suspect.cause.message
     return bool(message) and not _ends_engine_core(suspect) and message in answered_with_error
 
 
 def _is_bystander(suspect: Suspect, timeline: Timeline) -> bool:
-    """Another program's traceback, such as a client's, beside the log of an engine that died."""
+    """Return whether this is another program's traceback, such as a client's, beside a dead engine."""
     death = timeline.first_death
     frames = [frame for raised in suspect.report.chain for frame in raised.frames]
     if suspect.weight is not Weight.UNCAUGHT or not death or not suspect.report.began:
@@ -151,7 +151,7 @@ def _is_bystander(suspect: Suspect, timeline: Timeline) -> bool:
 
 
 def _fails_a_request_after_death(suspect: Suspect, timeline: Timeline) -> bool:
-    """Once the engine is gone, the code that answers requests fails in ways of its own."""
+    """Return whether the code that answers requests failed only because the engine was gone."""
     frames = suspect.cause.frames
     in_handler = bool(frames and _REQUEST_CODE.search(frames[0].file))
     return in_handler and suspect.weight is Weight.UNCLEAR and 0 < timeline.first_death < suspect.order
@@ -168,7 +168,7 @@ def _ends_engine_core(suspect: Suspect) -> bool:
 
 
 def _unless_overtaken(first: Suspect, peers: list[Suspect], timeline: Timeline) -> Suspect:
-    """A worker's exception was survived if requests were answered before the core died of its own."""
+    """Return `first`, unless requests were answered after it and the core then died of its own error."""
     if first.report.native or _ends_engine_core(first):
         return first
     core = next(filter(_ends_engine_core, peers), None)
@@ -176,7 +176,7 @@ def _unless_overtaken(first: Suspect, peers: list[Suspect], timeline: Timeline) 
 
 
 def _best_told(chosen: Suspect, standing: list[Suspect]) -> Suspect:
-    """One failure is often printed several times: by C++ and by Python, or cut off and whole."""
+    """Return the fullest telling of a failure that was printed by C++ and by Python, or cut and whole."""
     if chosen.report.native:
         for other in standing:
             said = other.cause.message.partition("\n")[0]

@@ -52,7 +52,7 @@ _SOURCES = re.compile(
 
 
 def launch_in(text: str) -> StatedLaunch | None:
-    """The launch that one line of the log states."""
+    """Return the launch that one line of the log states."""
     found = _SOURCES.search(text)
     if found is None:
         return None
@@ -88,7 +88,7 @@ def launch_from(
 
 
 def sampling_in(text: str) -> dict[str, object] | None:
-    """The request fields behind the first `SamplingParams(...)` of a line."""
+    """Return the request fields behind the first `SamplingParams(...)` of a line."""
     _, found, rest = text.partition("SamplingParams(")
     chosen = _chosen(read_fields(rest), _SAMPLING_DEFAULTS)
     return (

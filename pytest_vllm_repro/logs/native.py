@@ -165,7 +165,7 @@ class NativeCollector:
         return raised
 
     def _read_stack(self, line: Line, text: str) -> None:
-        """Signal handlers print the innermost frame first, and faulthandler prints every thread."""
+        """Add a signal handler's frames. It prints the innermost first, and may print every thread."""
         self._stack_lines_left -= 1
         raised = self.reports[-1].chain[0]
         if not text or line.logger or line.writer != raised.line.writer:

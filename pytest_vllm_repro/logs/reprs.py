@@ -25,7 +25,7 @@ class Unreadable:
 
 
 def read_fields(text: str, depth: int = 0) -> dict[str, object]:
-    """`a=1, b=2` or `'a': 1, 'b': 2`, up to the bracket that closes them."""
+    """Read `a=1, b=2` or `'a': 1, 'b': 2`, up to the bracket that closes them."""
     fields = (_FIELD.fullmatch(item) for item in _items(text[:_LONGEST]))
     return {found[1] or found[2]: read_value(found[3], depth + 1) for found in fields if found}
 
@@ -58,7 +58,7 @@ def read_value(text: str, depth: int = 0) -> object:
 
 
 def plain(value: object, depth: int = 0) -> object:
-    """`value` in JSON's types. Raises ValueError for anything else."""
+    """Return `value` in JSON's types, or raise ValueError for anything else."""
     if depth > _DEEPEST_LITERAL:
         raise ValueError("nested too deeply")
     if isinstance(value, dict):
@@ -78,7 +78,7 @@ def _was_set(name: str, value: object) -> bool:
 
 
 def _items(text: str) -> Iterator[str]:
-    """The comma-separated items. A last one that no bracket closes may be cut off, and is left out."""
+    """Yield the comma-separated items, without a last one that no bracket closes, which may be cut off."""
     depth = start = 0
     for token in _TOKEN.finditer(text):
         if token[0] in ("(", "[", "{", "<"):

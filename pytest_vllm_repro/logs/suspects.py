@@ -36,7 +36,7 @@ class Suspect:
 
     @property
     def fails_a_request(self) -> bool:
-        """It is from the code that answers requests, or is a client's word that its request was refused."""
+        """Whether it is from the code that answers requests, or a client's word that it was refused."""
         places = [self.report.chain[0].line.logger or "", *(frame.file for frame in self.cause.frames)]
         return _was_refused(self.report) or any(map(_ANSWERS_REQUESTS.search, places))
 
@@ -96,7 +96,7 @@ def suspect_from(report: ExceptionChain) -> Suspect:
 
 
 def _root(report: ExceptionChain, files: str) -> tuple[Raised, list[Frame]]:
-    """The exception that explains the chain, with the frames that led to it."""
+    """Return the exception that explains the chain, with the frames that led to it."""
     later, *earlier = reversed(_unwrapped(report.chain))
     root, frames = later, list(later.frames)
     for raised in earlier:
@@ -112,7 +112,7 @@ def _root(report: ExceptionChain, files: str) -> tuple[Raised, list[Frame]]:
 
 
 def _unwrapped(chain: list[Raised]) -> list[Raised]:
-    """Ray and subprocesses print the remote exception inside their own; it takes the wrapper's place."""
+    """Put the remote exception, which Ray and subprocesses print inside their own, in the wrapper's place."""
     unwrapped: list[Raised] = []
     for raised in chain:
         if raised.link == "inner":

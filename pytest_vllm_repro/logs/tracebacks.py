@@ -55,7 +55,7 @@ class ExceptionChain:
 
 
 def add_report(reports: list[ExceptionChain], report: ExceptionChain) -> None:
-    """Append, giving up the middle of a flood."""
+    """Append a report, giving up the middle of a flood."""
     if len(reports) >= _MOST_REPORTS:
         del reports[_MOST_REPORTS // 4 : -_MOST_REPORTS // 4]
     reports.append(report)

@@ -11,7 +11,7 @@ _PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages/(.*)")
 
 
 def hide_paths(text: str) -> str:
-    """Keeps each path's last part, and all that follows `site-packages`."""
+    """Keep each path's last part, and all that follows `site-packages`."""
     return _PATH.sub(lambda found: _shorten(found[1]), text)
 
 

@@ -116,7 +116,7 @@ class BuildChoice:
 
 
 def choose_build(matrix: Matrix, table: HardwareTable) -> BuildChoice:
-    """A test applies unless it was skipped on the build, or was only ever skipped on the hardware."""
+    """Name the newest build that is clean in every test which was not skipped there, and the next best."""
     applying = {
         test
         for test, outcomes in table.outcomes.items()

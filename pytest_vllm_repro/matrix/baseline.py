@@ -17,7 +17,7 @@ class Change(NamedTuple):
 
     @property
     def regression(self) -> bool:
-        """Also when the cell is now skipped, blocked or missing: nobody knows any longer that it is clean."""
+        """Whether a clean cell no longer is, even if it is now only skipped, blocked or missing."""
         return _verdict(self.old) == "clean" and _verdict(self.new) != "clean"
 
 
@@ -26,7 +26,7 @@ def _verdict(cell: Cell | None) -> str | None:
 
 
 def compare(baseline: Matrix, current: Matrix) -> list[Change]:
-    """Every cell whose verdict differs, regressions first."""
+    """Return every cell whose verdict differs, regressions first."""
     old = {table.hardware: table for table in baseline.tables}
     new = {table.hardware: table for table in current.tables}
     changes = [
@@ -58,7 +58,7 @@ def _changes(old: HardwareTable, new: HardwareTable) -> Iterator[Change]:
 
 
 def _successors(old: HardwareTable, new: HardwareTable) -> dict[Column, Column]:
-    """For each build of the baseline, the build that it is compared with.
+    """Map each build of the baseline to the build that it is compared with.
 
     That is itself; or what its name or spec means now (`nightly`, a path); or, for the baseline's newest
     build, the newest build that the baseline lacks, as in an upgrade.

@@ -19,32 +19,36 @@ from pytest_vllm_repro.verdict.symptoms import Crash, Symptom, symptom_from_json
 
 
 def only_of(known: Catalogue, stored: Iterable[Stored]) -> Iterator[Stored]:
-    tests = {(each.test, each.role, each.case) for each in known.tests}
-    for each in stored:
-        if (short_name(each.record["test"]), each.record["role"], each.record["case"]) in tests:
-            yield each
+    tests = {(test.test, test.role, test.case) for test in known.tests}
+    for described in stored:
+        if (
+            short_name(described.record["test"]),
+            described.record["role"],
+            described.record["case"],
+        ) in tests:
+            yield described
 
 
 def describe_cases(pool: ResultPool, known: Catalogue) -> dict[Test, Requirement]:
-    """Puts today's tests in place of what the records say about them, and returns what each needs."""
+    """Put today's tests in place of what the records say about them, and return what each needs."""
     pool.bugs |= {id: bug_record(bug, known.docs[id]) for id, bug in known.bugs.items()}
-    for each in known.tests:
-        pool.digests[each.test] = each.digest
-        if each.advice:
-            pool.advice[each.test] = each.advice
+    for test in known.tests:
+        pool.digests[test.test] = test.digest
+        if test.advice:
+            pool.advice[test.test] = test.advice
     recorded = {short_name(result.test.name) for result in pool.results if "/" in result.test.name}
     return {
-        Test(each.test, each.role, each.case): each.needs for each in known.tests if each.test not in recorded
+        Test(test.test, test.role, test.case): test.needs for test in known.tests if test.test not in recorded
     }
 
 
 def is_for_other_hardware(tests: Iterable[Test], needs: Mapping[Test, Requirement], hardware: str) -> bool:
     wanted = [needs.get(test) for test in tests if test.role in ("trigger", "plain")]
-    return bool(wanted) and all(each and _rules_out(each, hardware) for each in wanted)
+    return bool(wanted) and all(test and _rules_out(test, hardware) for test in wanted)
 
 
 def _rules_out(needs: Requirement, hardware: str) -> bool:
-    """By what a label tells: CPU or GPU, and an NVIDIA card's capability."""
+    """Return whether a label rules the test out, by CPU or GPU, or by an NVIDIA card's capability."""
     if hardware == "cpu":
         return not needs.runs_on_cpu
     card = re.search(r"\(sm_(\d+)(\d)\b", hardware)
@@ -54,7 +58,7 @@ def _rules_out(needs: Requirement, hardware: str) -> bool:
 
 
 def symptoms_of(bug: BugRecord | None) -> list[Symptom]:
-    """Less those that this release does not know."""
+    """Return the bug's symptoms, without those that this release does not know."""
     symptoms = []
     for described in bug.get("symptoms", ()) if bug else ():
         with suppress(LookupError, TypeError, ValueError):
@@ -63,7 +67,7 @@ def symptoms_of(bug: BugRecord | None) -> list[Symptom]:
 
 
 def name_masks(pool: ResultPool) -> None:
-    """A run knows only the bugs that it collected, and the matrix knows those of all runs."""
+    """Name the bug behind each masked failure. A run knows only the bugs that it collected."""
     crashes = [
         (case, symptom)
         for case, bug in sorted(pool.bugs.items())
@@ -72,9 +76,11 @@ def name_masks(pool: ResultPool) -> None:
     ]
     for result in pool.results:
         if found := result.sample.unexplained:
-            frames = tuple(Frame("", 0, each.rpartition(" in ")[2]) for each in found.get("frames", ()))
+            frames = tuple(Frame("", 0, frame.rpartition(" in ")[2]) for frame in found.get("frames", ()))
             cause = Cause(found["exception"], found["message"], frames)
-            masks = (case for case, each in crashes if case != result.test.case and each.matches_cause(cause))
+            masks = (
+                case for case, symptom in crashes if case != result.test.case and symptom.matches_cause(cause)
+            )
             result.sample = result.sample._replace(masked_by=next(masks, None))
 
 
@@ -83,5 +89,5 @@ def claimed_ranges(bug: BugRecord | None) -> list[str]:
 
 
 def claims(ranges: list[str], build: MatrixBuild) -> bool | None:
-    """Whether `affects` includes the build. None if it says nothing about it."""
+    """Return whether `affects` includes the build. None if it says nothing about it."""
     return in_releases(build.number, ranges) if ranges and build.kind == "release" and build.number else None

@@ -90,7 +90,7 @@ class Column(NamedTuple):
 
 
 def columns_of(builds_on: Mapping[str, Iterable[MatrixBuild]]) -> dict[tuple[str, MatrixBuild], Column]:
-    """The column of each build on each hardware.
+    """Return the column of each build on each hardware.
 
     A release is another build on each platform, and yet one column. Two builds on one hardware never share.
     """
@@ -157,7 +157,7 @@ def _places(builds: set[MatrixBuild]) -> dict[MatrixBuild, int]:
 def _releases_passed(
     releases: Sequence[tuple[Version, float | None]], number: Version | None, time: float | None
 ) -> int:
-    """A nightly's version is only a lower bound, because main lacks the tags of release branches."""
+    """Count the releases before a build. A nightly's version is only a lower bound, as main lacks tags."""
     for index in reversed(range(len(releases))):
         release, published = releases[index]
         if (number and release <= number) or (time and published and published <= time):

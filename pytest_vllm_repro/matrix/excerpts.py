@@ -12,7 +12,7 @@ _CUT = "[...]\n"
 
 
 def find_log(run: Path, evidence_name: str | None, log_name: str | None) -> Path | None:
-    """Results come from other machines, so neither a record nor a link may lead outside its run's folder."""
+    """Return a record's log, unless its path or a link leads outside the run's folder."""
     if not evidence_name:
         return None
     evidence = os.path.join(run, evidence_name.replace("\\", "/"))
@@ -30,12 +30,12 @@ def find_log(run: Path, evidence_name: str | None, log_name: str | None) -> Path
 
 
 def cause_line(why: str) -> str:
-    """Text by which the line of a log that names the cause is known."""
+    """Return text by which the line of a log that names the cause is known."""
     return why.partition("\n")[0][:80]
 
 
 def read_excerpt(log: Path, needle: str, size: int) -> str | None:
-    """About `size` bytes of whole lines that lead up to the first `needle`, or else to the end."""
+    """Return about `size` bytes of whole lines that lead up to the first `needle`, or else to the end."""
     try:
         with log.open("rb") as file:
             length = file.seek(0, os.SEEK_END)

@@ -58,7 +58,7 @@ class PooledOutcome:
 
     @property
     def doubtful(self) -> bool:
-        """A fix of a flaky bug, with too few trials to rule out luck."""
+        """Whether it is a fix of a flaky bug, with too few trials to rule out luck."""
         return self.miss_chance > _DOUBT
 
 
@@ -112,7 +112,7 @@ class Matrix:
 
 
 def build_matrix(stored: Iterable[Stored], known: Catalogue | None = None) -> Matrix:
-    """With `known`, it shows those tests as they are today, and not as their latest records describe them."""
+    """Build the matrix. With `known`, it shows those tests as they are today."""
     pool = pool_records(only_of(known, stored) if known else stored)
     needs = describe_cases(pool, known) if known else {}
     name_masks(pool)
@@ -163,7 +163,7 @@ def _table(
 def _outcomes(
     test: Test, results: Sequence[PooledResult], column_of: dict[MatrixBuild, Column], pool: ResultPool
 ) -> dict[Column, PooledOutcome]:
-    """The outcomes of one test, whose `results` are oldest first."""
+    """Return the outcomes of one test, whose `results` are oldest first."""
     digest, bug = pool.digests[test.name], pool.bugs.get(test.case or "")
     # A bug that is known to be flaky starts with one miss, so that a lucky hit does not pass for certainty.
     proof: dict[str, _Proof] = defaultdict(lambda: _Proof(trials=1 if bug and bug["flaky"] else 0))

@@ -49,7 +49,7 @@ class Weight(NamedTuple):
 
 
 def weigh_builds(matrix: Matrix, table: HardwareTable) -> dict[Column, Weight]:
-    """Of each build that had a fair trial. Rows that never had one on this hardware favour no build."""
+    """Weigh each build that had a fair trial. Rows that never had one on this hardware favour none."""
     suspected: Counter[Column] = Counter()
     failing: Counter[Column] = Counter()
     untested: Counter[Column] = Counter()
@@ -66,13 +66,18 @@ def weigh_builds(matrix: Matrix, table: HardwareTable) -> dict[Column, Weight]:
                 claimed = claims(ranges, build)
                 suspected[column] += _fails_nearby(tried, column) if claimed is None else claimed
                 untested[column] += 1
-    return {each: Weight(failing[each] + suspected[each], failing[each], untested[each]) for each in measured}
+    return {
+        column: Weight(failing[column] + suspected[column], failing[column], untested[column])
+        for column in measured
+    }
 
 
 def best_build(weights: dict[Column, Weight], start: Column | None = None) -> Column | None:
-    """Going back from `start` needs a failure that was really seen on it."""
+    """Return the build with the least against it. Going back from `start` needs a failure seen there."""
     failing_now = weights[start].failing if start in weights else 0
-    choices = [each for each in weights if not start or each >= start or weights[each].failing < failing_now]
+    choices = [
+        build for build in weights if not start or build >= start or weights[build].failing < failing_now
+    ]
 
     def rank(column: Column) -> tuple[int, ...]:
         against, failing, untested = weights[column]
@@ -82,7 +87,7 @@ def best_build(weights: dict[Column, Weight], start: Column | None = None) -> Co
 
 
 def plan_moves(matrix: Matrix, start: str | None, target: str | None, hardware: str | None) -> list[Move]:
-    """One for each kind of hardware whose label begins with `hardware`."""
+    """Return a move for each kind of hardware whose label begins with `hardware`."""
     ends = [None if name is None else _column_named(matrix, name) for name in (start, target)]
     wanted = _words(hardware or "")
     tables = [table for table in matrix.tables if _words(table.hardware)[: len(wanted)] == wanted]
@@ -106,7 +111,7 @@ def _column_named(matrix: Matrix, name: str) -> Column:
 
 
 def plan_move(matrix: Matrix, table: HardwareTable, start: Column | None, target: Column | None) -> Move:
-    """Without a `target`, the move is to the best build."""
+    """Sort the cases by what the move does to them. Without a `target`, it is to the best build."""
     best = best_build(weigh_builds(matrix, table), start)
     target = target or best
     move = Move(table, start, target, {effect: [] for effect in Effect}, target == best)
@@ -140,7 +145,7 @@ def _fails(cell: Cell) -> bool:
 
 
 def _fails_nearby(tried: dict[Column, Cell], column: Column) -> bool:
-    """On the nearest tested build before or after it."""
-    before = [cell for each, cell in tried.items() if each < column]
-    after = [cell for each, cell in tried.items() if each > column]
+    """Return whether the case fails on the nearest tested build before or after this one."""
+    before = [cell for tested, cell in tried.items() if tested < column]
+    after = [cell for tested, cell in tried.items() if tested > column]
     return any(map(_fails, before[-1:] + after[:1]))

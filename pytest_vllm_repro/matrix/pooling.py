@@ -163,7 +163,10 @@ class _Pooler:
         return self.pool
 
     def _redact(self) -> None:
-        """Stored records can hold secrets that the release which wrote them did not know as such."""
+        """Redact the results.
+
+        Stored records can hold secrets that an earlier release did not know as such.
+        """
         hide = functools.cache(redact)
         for result in self.pool.results:
             why, notes, command = (sample := result.sample).why, sample.notes, sample.command
@@ -181,7 +184,7 @@ class _Pooler:
         return f"{folder}/{short}"
 
     def _drop_needless_folders(self) -> None:
-        """A file that has only moved keeps its row. So does one whose earlier results name no folder."""
+        """Keep one row for a file that has only moved, or whose earlier results name no folder."""
         renamed = {
             name: short
             for short, names in self.namesakes.items()
@@ -197,7 +200,7 @@ class _Pooler:
             self._merge(result)
 
     def _identify(self, result: PooledResult) -> MatrixBuild:
-        """The build of a test that ended before the install. `nightly` and paths move between runs."""
+        """Return the build of a test that ended before the install. `nightly` and paths move between runs."""
         build = result.build
         known = self.in_run.get((build.spec, result.sample.folder))
         if known is None and build.kind == "release":
@@ -220,7 +223,7 @@ class _Pooler:
         return build
 
     def _describe(self, record: Record, test: str, time: float) -> None:
-        """The latest record says what a test and its bug are like now."""
+        """Note what the latest record says of a test and its bug."""
         case = record["case"]
         self._note_run(test, (time, record["digest"]), record.get("advice"), test)
         if case and (bug := record.get("bug")) and time >= self.described.get(case, time):
@@ -259,5 +262,5 @@ class _Pooler:
         )
 
     def _share(self, value: T) -> T:
-        """One copy of each value that many records repeat."""
+        """Return one copy of each value that many records repeat."""
         return self.shared.setdefault(value, value)  # type: ignore[return-value]

@@ -43,7 +43,7 @@ ON_SIMULATED_CARDS = {
 
 
 def ignored_variables(*, joins_ray: bool = False) -> list[str]:
-    """The caller's settings for vLLM and Ray, which engines do not get."""
+    """Return the caller's settings for vLLM and Ray, which engines do not get."""
     ours = (name for name in os.environ if name.startswith(_BEHAVIOUR_PREFIXES) and name not in _LOCATIONS)
     return sorted(name for name in ours if not (joins_ray and name.startswith(RAY_CREDENTIALS)))
 
@@ -63,7 +63,7 @@ def left_out_for_engines() -> dict[str, str]:
 
 
 def merge(*layers: dict[str, str]) -> dict[str, str]:
-    """Later layers win, except that search paths are put in front of one another."""
+    """Merge variables. Later layers win, except that search paths are put in front of one another."""
     merged: dict[str, str] = {}
     for layer in layers:
         for name, value in layer.items():

@@ -88,7 +88,7 @@ class Launcher:
                 self.progress(f"warning: {problem}.")
 
     def add_package(self, requirement: str) -> None:
-        """For whatever is started from now on."""
+        """Add a package for whatever is started from now on."""
         if requirement not in self.packages:
             self.packages = (*self.packages, requirement)
             self.extras = ensure_extras(self.build, self.packages, self.progress)
@@ -135,7 +135,7 @@ class Launcher:
         return merge(ON_SIMULATED_CARDS | environment, ours)
 
     def _at_lasting_path(self, word: str) -> str:
-        """vLLM keys its compile cache by the model's path, so a full-size model is served from the cache."""
+        """Move a full-size model to the cache, since vLLM keys its compile cache by the model's path."""
         if not word.startswith(f"{self.folder}/") or not os.path.exists(f"{word}/{NO_VALUES_FILE}"):
             return word
         files = sorted(path for path in Path(word).rglob("*") if path.is_file())

@@ -20,7 +20,7 @@ _MOST_BYTES = 200_000
 
 
 def collect_stacks(members: dict[int, int], before_abort: Callable[[], None]) -> str:
-    """Asks py-spy. Where that may not attach, aborts the process so that faulthandler speaks."""
+    """Ask py-spy for the stacks. Where it may not attach, abort the process so that faulthandler speaks."""
     headings = {}
     for pid in list(members)[:_MOST_PROCESSES]:
         if now := procfs.stat(pid):

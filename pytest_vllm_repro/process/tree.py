@@ -45,7 +45,7 @@ class Exit:
 
 
 def scratch_dir(lease: Lease) -> Path:
-    """A private folder, with a path short enough for Ray's sockets, that goes when the lease does."""
+    """Return a private folder, with a path short enough for Ray's sockets, that goes when the lease does."""
     try:
         folder = tempfile.mkdtemp(prefix="vr-", dir="/tmp")
         _new_journal(lease, folder, ()).save()
@@ -55,7 +55,7 @@ def scratch_dir(lease: Lease) -> Path:
 
 
 def cleanup_journal(lease: Lease, commands: Sequence[Sequence[str]]) -> Journal:
-    """Once it is saved, the commands run when it is swept: at the latest when the lease ends."""
+    """Return a journal whose commands run when it is swept, at the latest when the lease ends."""
     return _new_journal(lease, None, commands)
 
 
@@ -103,7 +103,7 @@ class ProcessTree:
             raise
 
     def _start_supervisor(self, plan: dict[str, Any], descriptors: Sequence[int]) -> int:
-        """Starts a process that holds `descriptors` and runs `guest.supervisor`; returns its pid."""
+        """Start a process that holds `descriptors` and runs `guest.supervisor`, and return its pid."""
         with self._log.open("ab") as log:
             self._child = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _SUPERVISOR, str(PACKAGE_DIR)],
@@ -144,18 +144,18 @@ class ProcessTree:
 
     @property
     def supervisor_lost(self) -> bool:
-        """The supervisor ended before `stop`, so `exits` is no longer to be trusted."""
+        """Whether the supervisor ended before `stop`, so that `exits` is no longer to be trusted."""
         if not self._stopped and not procfs.is_running(*self._supervisor):
             self._lost = not self._stopped
         return self._lost
 
     def exits(self) -> list[Exit]:
-        """Of the root and every descendant, in order, up to `stop`."""
+        """Return the exits of the root and every descendant, in order, up to `stop`."""
         self._read_events()
         return [end for end in self._exits if end.at < self._watched_until]
 
     def processes(self) -> list[psutil.Process]:
-        """The living ones, oldest first."""
+        """Return the living processes, oldest first."""
         found = []
         for pid in self._members():
             with contextlib.suppress(psutil.Error):
@@ -163,14 +163,14 @@ class ProcessTree:
         return found
 
     def frozen(self) -> list[str]:
-        """The names of processes that a signal has stopped."""
+        """Return the names of processes that a signal has stopped."""
         states = {pid: procfs.stat(pid) for pid in self._members()}
         return [
             procfs.title(p, now.comm) or now.comm for p, now in states.items() if now and now.state == "T"
         ]
 
     def listens_on(self, port: int) -> bool:
-        """Whether this tree listens there, and nobody else does: vLLM sets SO_REUSEPORT."""
+        """Return whether this tree listens there, and nobody else does: vLLM sets SO_REUSEPORT."""
         tables = procfs.read("/proc/net/tcp") + procfs.read("/proc/net/tcp6")
         rows = (line.split() for line in tables.decode().splitlines() if f":{port:04X} " in line)
         listeners = {
@@ -181,7 +181,7 @@ class ProcessTree:
         return listeners <= {target for pid in self._members() for target in procfs.open_files(pid).values()}
 
     def stacks(self, *others: "ProcessTree") -> str:
-        """Where each process is, of this tree and of others that it works with.
+        """Return the stacks of this tree's processes, and of the other trees that it works with.
 
         Call it last: it may have to end processes to find out. `exits` leaves those out.
         """
@@ -195,7 +195,7 @@ class ProcessTree:
         return collect_stacks(members, before_abort)
 
     def stop(self) -> None:
-        """Kills the tree, and returns when nothing of it is left. Idempotent."""
+        """Kill the tree, and return when nothing of it is left. A second call does nothing."""
         with self._stopping:
             if not self._stopped:
                 self._lost = self.supervisor_lost

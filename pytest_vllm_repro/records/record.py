@@ -88,13 +88,13 @@ class Record(TypedDict):
 
 
 def short_name(test: str) -> str:
-    """Without the folder that tells it from a test in another file of the same name."""
+    """Return a test's name without the folder that tells it from one in a file of the same name."""
     file, separator, rest = test.partition("::")
     return file.rpartition("/")[2] + separator + rest
 
 
 def explanation(record: Record) -> str:
-    """The root cause or, failing that, the reason. Empty for a clean record."""
+    """Return the root cause or, failing that, the reason. A clean record has neither."""
     cause = record["cause"]
     if cause and record["verdict"] not in ("skipped", "blocked"):
         return ": ".join(filter(None, (cause["exception"], cause["message"])))
@@ -102,7 +102,7 @@ def explanation(record: Record) -> str:
 
 
 def hardware_label(hardware: HardwareRecord) -> str:
-    """What results are pooled by. It says "simulated" even where a record's writer left that out."""
+    """Return the label by which results are pooled. It says "simulated" even if the writer did not."""
     label = hardware["label"]
     return f"{label} (simulated)" if hardware.get("simulated") and not is_simulated_label(label) else label
 

@@ -27,7 +27,7 @@ Warn = Callable[[str], None]
 
 
 def new_run_id() -> str:
-    """Sorts by time, differs between machines, and is a valid file name everywhere."""
+    """Return an id that sorts by time, differs between machines, and is a valid file name everywhere."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}"
 
 
@@ -61,7 +61,7 @@ class Stored(NamedTuple):
 
 
 def read_records(paths: Iterable[Path], warn: Warn) -> Iterator[Stored]:
-    """Every sound record at or below `paths`, once, however many copies of its run there are.
+    """Yield every sound record at or below `paths`, once, however many copies of its run there are.
 
     Raises BadInput for a path that does not exist, for too many records, and for one of a newer format.
     """
@@ -82,7 +82,7 @@ def read_records(paths: Iterable[Path], warn: Warn) -> Iterator[Stored]:
 
 
 def _check_amount(files: Sequence[Path]) -> None:
-    """Counting lines takes a small part of the time that parsing them would."""
+    """Refuse too many records. Counting lines is far quicker than parsing them."""
     readable = [file for file in files if os.path.isfile(file) and os.access(file, os.R_OK)]
     if sum(file.stat().st_size for file in readable) < MOST_RECORDS * _SHORTEST_RECORD:
         return

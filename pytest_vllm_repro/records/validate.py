@@ -40,7 +40,7 @@ def parse_record(line: str) -> Record:
 
 
 def _parse_leniently(line: str) -> Record:
-    """An optional field that we cannot read must not cost the verdict."""
+    """Parse a record without its unreadable optional fields, which must not cost the verdict."""
     try:
         data = json.loads(line)
     except (ValueError, RecursionError):
@@ -55,7 +55,7 @@ def _parse_leniently(line: str) -> Record:
 
 
 def _without_unreadable(data: object, declared: Any) -> object:
-    """Leaves out, at any depth, the optional fields whose values are not of their declared type."""
+    """Leave out, at any depth, the optional fields whose values are not of their declared type."""
     shape = next(filter(is_typeddict, (declared, *get_args(declared))), None)
     if shape is None or not isinstance(data, dict):
         return data
@@ -77,7 +77,7 @@ def _is_readable(value: object, kind: Any) -> bool:
 
 
 def _check_format(found: object) -> None:
-    """A newer line may be sound, but its fields may mean something else than they do here."""
+    """Refuse a line of a newer format, whose fields may mean something else than they do here."""
     if isinstance(found, int | float) and found > FORMAT:
         raise BadInput(
             f"format {found} is newer than this pytest-vllm-repro reads (format {FORMAT}). "

@@ -16,7 +16,7 @@ def capture(command: Words, timeout: float, **options: Any) -> subprocess.Comple
 
 @contextmanager
 def follow(command: Words, **options: Any) -> Iterator[subprocess.Popen[str]]:
-    """Both of its streams are in `stdout`. An exception in the block ends it."""
+    """Run a command with both of its streams in `stdout`. An exception in the block ends it."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, errors="replace", **pipes | options) as process:
         try:

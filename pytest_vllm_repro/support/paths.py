@@ -17,7 +17,7 @@ def cache_dir() -> Path:
 
 
 def shipped_cases_dir() -> Path:
-    """The checkout's `cases/` in an editable install, otherwise the wheel's copy of it."""
+    """Return the checkout's `cases/` in an editable install, otherwise the wheel's copy of it."""
     in_wheel = PACKAGE_DIR / "shipped_cases"
     return in_wheel if in_wheel.is_dir() else PACKAGE_DIR.parent / "cases"
 
@@ -27,7 +27,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Whole or not at all."""
+    """Replace a file whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

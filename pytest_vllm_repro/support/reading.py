@@ -79,7 +79,7 @@ def read_json(path: Path, limits: Limits = USUAL) -> Any:
 
 
 def parse_json(text: str, name: object, limits: Limits = USUAL, **options: Any) -> Any:
-    """`name` is the file's, for messages. `options` go to `json.loads`."""
+    """Parse JSON within the limits. `name` is for messages, and `options` go to `json.loads`."""
     if _marks_of_values(text) > limits.values < _marks_of_values(_JSON_STRING.sub("", text)):
         raise _too_many(name, limits)
     try:

@@ -10,7 +10,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal that arrives during this short step takes effect at its end."""
+    """Hold back signals during a short step, so that they take effect at its end."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -12,7 +12,7 @@ _WORKFLOW_COMMAND = re.compile(r"^( *:)(?=:)|(##)(?=\[)", re.MULTILINE)
 
 
 def printable(text: str) -> str:
-    """`text` without colours, and with whatever could steer a terminal spelled out."""
+    """Return `text` without colours, and with whatever could steer a terminal spelled out."""
     if text.isprintable():
         return text
     text = _COLOUR.sub("", text).replace("\r\n", "\n")
@@ -37,7 +37,7 @@ def inert(text: str) -> str:
 
 
 def is_specifier(text: object) -> bool:
-    """As in ">=8.0"."""
+    """Return whether the text is a version specifier, such as ">=8.0"."""
     try:
         return isinstance(text, str) and len(SpecifierSet(text)) > 0
     except InvalidSpecifier:

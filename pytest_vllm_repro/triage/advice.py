@@ -45,7 +45,7 @@ def advice_for(reading: Reading) -> Advice:
 
 
 def _hint(reading: Reading) -> Advice | None:
-    """With no exception to go by, a line or the frames of a cut traceback can still suggest a step."""
+    """Suggest a step from a line or from the frames of a cut traceback, where no exception is named."""
     for line in reading.complaints:
         if found := _look_up(Cause("Line", line), reading):
             said = one_line(redact(line), 160)

@@ -13,7 +13,9 @@ from pytest_vllm_repro.triage.report import report_json, report_text
 class TriageAnswer:
     def __init__(self, logs: list[Log], cases: Sequence[str] = ()) -> None:
         readings = [log.reading for log in logs if not log.reading.rejected]
-        can_match = cases or any(each.cause or each.survived or each.unreachable_side for each in readings)
+        can_match = cases or any(
+            reading.cause or reading.survived or reading.unreachable_side for reading in readings
+        )
         known = known_bugs(cases) if can_match else []
         self._matched = [(log, find_matches(log.reading, known)) for log in logs]
 

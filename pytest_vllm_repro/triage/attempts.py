@@ -25,7 +25,7 @@ _SMALL_BATCH = {"max_num_seqs": 4, "max_num_batched_tokens": 128}
 
 
 def attempts(scenario: Scenario, *, gpu_fault: bool) -> dict[str, Scenario]:
-    """By a few words on each. The last is the launch as the log states it."""
+    """Return the launches to try, each under a short label. The last is as the log states it."""
     flags = scenario.launch.flags
     # On Ray, the pipeline's stages are what usually lie on different nodes.
     parallel = sorted(
@@ -49,14 +49,14 @@ def attempts(scenario: Scenario, *, gpu_fault: bool) -> dict[str, Scenario]:
 
 
 def _placed_in_reverse(scenario: Scenario) -> Scenario:
-    """A real cluster hands out its nodes in any order, and a private one nearly always in the tidy one."""
+    """Reverse the workers' places. A real cluster's order varies, and a private one's hardly does."""
     count = device_count(scenario.launch.options)
     env = {**scenario.launch.env, "VLLM_RAY_BUNDLE_INDICES": ",".join(map(str, reversed(range(count))))}
     return replace(with_launch(scenario, env=env), ray_nodes=dict.fromkeys(scenario.ray_nodes, count))
 
 
 def text_only(scenario: Scenario, release: Version | None, frames: str) -> Scenario:
-    """A drafted request holds no media, so an encoder that the crash did not pass through is left off."""
+    """Turn off an encoder that the crash did not pass through, since a drafted request holds no media."""
     model = scenario.launch.model
     has_encoder = isinstance(model, GeneratedModel) and {"vision_config", "audio_config"} & set(model.config)
     if not has_encoder or _MEDIA.search(frames) or (release and release < _TEXT_ONLY_SINCE):
@@ -65,7 +65,7 @@ def text_only(scenario: Scenario, release: Version | None, frames: str) -> Scena
 
 
 def for_simulation(scenario: Scenario, release: Version | None, frames: str) -> Scenario:
-    """Without CUDA graphs, and without compiling expert kernels that the crash did not pass through."""
+    """Turn off CUDA graphs, and the compiling of expert kernels that the crash did not pass through."""
     flags: dict[str, Any] = dict(scenario.launch.flags)
     flags.pop("enforce_eager", None)  # A generated model is eager unless told otherwise.
     model = scenario.launch.model

@@ -95,7 +95,7 @@ class Draft:
 def draft_case(
     reading: Reading, path: Path, source: str | None = None, *, must_be_generated: bool = False
 ) -> Draft:
-    """`source` is the model to make a miniature of, in place of the log's."""
+    """Draft a case. `source` is the model to make a miniature of, in place of the log's."""
     cause = _reproducible_cause(reading)
     todo = ["Give the bug a title, the url of its report, and the releases that it affects."]
     scenario = _scenario(reading, cause, _model(reading, source, must_be_generated, todo), todo)
@@ -134,7 +134,7 @@ def _reproducible_cause(reading: Reading) -> Cause:
 def _model(
     reading: Reading, source: str | None, must_be_generated: bool, todo: list[str]
 ) -> GeneratedModel | str | None:
-    """A miniature if possible. None: a generated model of the same family stands in."""
+    """Return a miniature if possible, or None if a generated model of the same family stands in."""
     named = source or _usable_model(reading.model)
     missing = (
         f"{redact(reading.model)} is not on this machine" if reading.model else "The text names no model"
@@ -195,7 +195,7 @@ def _scenario(
 
 
 def _architecture(reading: Reading) -> str | None:
-    """As the log states it, or as the model's source file in the traceback suggests."""
+    """Return the architecture that the log states, or that the model's file in the traceback suggests."""
     files = " ".join(frame.file for frame in reading.cause.frames) if reading.cause else ""
     suggested = (name for module, name in _ARCHITECTURE_OF_MODULE.items() if f"/models/{module}" in files)
     return reading.architecture or next(suggested, None)
@@ -245,7 +245,7 @@ def _reason_to_leave_out(name: str, value: object, model: str | None) -> str | N
 
 
 def _names_and_texts(name: str, value: object) -> tuple[list[str], list[str]]:
-    """Every key and every string in an option, however nested."""
+    """Return every key and every string in an option, however nested."""
     names, texts = [name], [value] if isinstance(value, str) else []
     items = [(name, item) for item in value] if isinstance(value, list) else []
     for key, item in value.items() if isinstance(value, dict) else items:

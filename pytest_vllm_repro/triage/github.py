@@ -13,7 +13,7 @@ _ISSUE = re.compile(r"https://github\.com/(\w[\w.-]*/[\w.-]*\w)/(?:issues|pull)/
 
 
 def issue_text(address: str) -> str:
-    """Other people's comments are left out, since they often show another crash."""
+    """Return an issue and its author's comments. Other people's often show another crash."""
     if not (found := _ISSUE.fullmatch(address)):
         raise BadInput(f"{address} is not a GitHub issue's address. Download the log, and name the file.")
     api = os.environ.get(API_SETTING, "https://api.github.com").rstrip("/")

@@ -55,7 +55,7 @@ class Log:
 
 
 def read_logs(name: str) -> list[Log]:
-    """One log. For a folder, the newest log of each distinct failure in it, newest first."""
+    """Return one log or, for a folder, the newest log of each distinct failure in it, newest first."""
     if re.match(r"https?://", name):
         return [Log(_read(list(excerpts([issue_text(name).encode(errors="replace")]))))]
     if name == "-" or not os.path.isdir(name):
@@ -142,7 +142,7 @@ def _too_large(name: str) -> BadInput:
 
 
 def _recorded(log: Path) -> str | None:
-    """The plugin sees hangs and wrong answers that leave no trace in the log."""
+    """Return the trial's verdict. The plugin sees hangs and wrong answers that no log shows."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         judged = read_json(log.absolute().parent.parent / "verdict.json")
         return f"{judged['verdict']}: {judged['reason']}" if judged["reason"] else None

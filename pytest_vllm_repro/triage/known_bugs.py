@@ -26,12 +26,13 @@ def known_bugs(paths: Sequence[str] = ()) -> list[KnownBug]:
     )
     with suppress(OSError, ValueError, LookupError, TypeError):
         return [
-            KnownBug(**each | {"bug": bug_from_json(each["bug"])}) for each in json.loads(kept.read_bytes())
+            KnownBug(**stored | {"bug": bug_from_json(stored["bug"])})
+            for stored in json.loads(kept.read_bytes())
         ]
     known = _collect(())
     with suppress(OSError):
         replace_file(
-            kept, json.dumps([vars(each) | {"bug": bug_to_json(each.bug)} for each in known]).encode()
+            kept, json.dumps([vars(entry) | {"bug": bug_to_json(entry.bug)} for entry in known]).encode()
         )
     return known
 

@@ -42,15 +42,15 @@ class Match:
 
 
 def find_matches(reading: Reading, known: list[KnownBug]) -> list[Match]:
-    """The sure ones, or else the possible ones."""
+    """Return the sure matches, or else the possible ones."""
     matches = []
-    for each in known:
+    for entry in known:
         doubts = [
-            doubt for symptom in each.bug.symptoms if (doubt := symptom.doubt_about(reading)) is not None
+            doubt for symptom in entry.bug.symptoms if (doubt := symptom.doubt_about(reading)) is not None
         ]
         if doubts:
             doubt = min(doubts, key=len) or None
-            match = Match(each.bug, doubt, each.explanation, tuple(each.workarounds))
+            match = Match(entry.bug, doubt, entry.explanation, tuple(entry.workarounds))
             if match.sure and match.is_fixed_in(reading.version) and GPU_FAULT.search(str(reading.cause)):
                 match = replace(
                     match, doubt=f"{reading.version} has the fix, and many bugs end in this fault"

@@ -17,7 +17,7 @@ from pytest_vllm_repro.verdict.same_failure import fault_in
 
 
 def write_script_case(script: Path, path: Path, record: Record | None = None) -> list[str]:
-    """`record` is of a failing run. Returns what is left open, which is also marked in the file."""
+    """Draft a case from a failing run's `record`. Return what is left open, as the file also says."""
     file, symptom = read_script(script), record and symptom_for(fault_in(record))
     bug, todo = None, ["Describe the bug; `vllm-repro run SCRIPT --new-case` does so from a failing run."]
     if record and symptom:

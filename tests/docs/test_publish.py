@@ -40,7 +40,7 @@ def add(tmp_path, store):
     def add(*records):
         write_run(tmp_path / "results/run", *records)
         add_results(store, [tmp_path / "results"], known())
-        return [each.record for each in read_store(store)]
+        return [stored.record for stored in read_store(store)]
 
     return add
 
@@ -55,13 +55,13 @@ def test_the_pages_are_what_the_records_and_the_cases_give(shipped_cases):
 def test_no_stored_run_contradicts_a_cases_range(shipped_cases):
     triggers = {test.test: test for test in shipped_cases.tests if test.role == "trigger"}
     hits, claims = defaultdict(bool), defaultdict(bool)
-    for each in (stored.record for stored in read_store(STORE)):
-        test = triggers.get(each["test"])
-        if test and test.digest == each["digest"] and each["verdict"] in ("reproduced", "clean"):
+    for published in (stored.record for stored in read_store(STORE)):
+        test = triggers.get(published["test"])
+        if test and test.digest == published["digest"] and published["verdict"] in ("reproduced", "clean"):
             # By case, since a trigger that is left to chance may miss.
-            cell = test.case, each["build"]["spec"], each["hardware"]["label"]
-            hits[cell] |= each["verdict"] == "reproduced"
-            claims[cell] |= in_releases(Version(each["build"]["version"]), test.affects)
+            cell = test.case, published["build"]["spec"], published["hardware"]["label"]
+            hits[cell] |= published["verdict"] == "reproduced"
+            claims[cell] |= in_releases(Version(published["build"]["version"]), test.affects)
     assert any(hits.values())
     assert hits == claims
 
@@ -90,7 +90,7 @@ def test_only_what_says_something_about_a_release_is_kept(add, store):
         record(),
         record(build=release("0.19.0", id="installed again")),
     )
-    assert [each["verdict"] for each in kept] == ["clean", "clean"]
+    assert [record["verdict"] for record in kept] == ["clean", "clean"]
     assert [column.label for column in load(store).columns] == ["0.19.0"]
 
 

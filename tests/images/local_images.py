@@ -91,6 +91,6 @@ def with_setting(spec, setting, name):
 def _without(*endings):
     def keep(member):
         is_ray = member.name.rpartition("site-packages/")[2].startswith("ray-")
-        return None if is_ray or member.name.endswith(tuple(f"/{each}" for each in endings)) else member
+        return None if is_ray or member.name.endswith(tuple(f"/{ending}" for ending in endings)) else member
 
     return keep

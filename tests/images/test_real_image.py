@@ -105,7 +105,7 @@ def test_a_plain_test_is_clean_and_nothing_is_left_after_a_kill(command, pyteste
             ]
             supervisor = psutil.Process(listener.pid).parent()
             tree = [supervisor, *supervisor.children(recursive=True)]
-            maps = [each.path for process in tree for each in process.memory_maps()]
+            maps = [mapping.path for process in tree for mapping in process.memory_maps()]
             segments = [path for path in maps if path.startswith("/dev/shm/") and os.path.exists(path)]
             assert listener.laddr.ip == "127.0.0.1"
             assert any(process.name().startswith("VLLM::Engine") for process in tree)

@@ -109,7 +109,7 @@ def test_a_segfault_under_ray_keeps_its_stack():
 
 
 def reports(*running):
-    return "".join(logged(API, "INFO", "loggers.py:2", IDLE.format(each)) for each in running)
+    return "".join(logged(API, "INFO", "loggers.py:2", IDLE.format(count)) for count in running)
 
 
 @pytest.mark.parametrize(

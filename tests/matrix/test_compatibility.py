@@ -24,7 +24,7 @@ def test_stored_results_open_whole_and_give_the_same_matrix():
     warnings = []
     stored = list(read_records([STORED], warnings.append))
     lines = [line for run in sorted(STORED.glob("*/results.jsonl")) for line in run.read_text().splitlines()]
-    assert ([each.record for each in stored], warnings) == (list(map(json.loads, lines)), [])
+    assert ([entry.record for entry in stored], warnings) == (list(map(json.loads, lines)), [])
     then = json.loads((STORED / "matrix.json").read_text())
     now = json.loads(render_json(make_report(build_matrix(stored))))
     assert known_then(now, then) == then

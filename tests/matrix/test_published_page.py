@@ -145,7 +145,9 @@ def test_search_finds_every_report_and_error_line_of_the_page(page, shipped_case
     wanted = list({(case, re.sub(r"\d+", "", text)): (case, text) for case, text in wanted}.values())
     assert len(wanted) > 30
     answers = page.evaluate(SEARCH, [text for _, text in wanted])
-    assert [each for each, found in zip(wanted, answers, strict=True) if each[0] not in found] == []
+    assert [
+        question for question, found in zip(wanted, answers, strict=True) if question[0] not in found
+    ] == []
     assert page.evaluate(SEARCH, ["ValueError: 'model.layers.1.self_attn.attn'", "#99999999"]) == [[], []]
 
 

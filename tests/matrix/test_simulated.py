@@ -55,7 +55,7 @@ def test_json_and_csv_mark_it(matrix_command, results):
         (False, None),
         (True, "0.20.0"),
     ]
-    assert [each["simulated"] for each in data["hardware"]] == [False, True]
+    assert [entry["simulated"] for entry in data["hardware"]] == [False, True]
     assert [cell["simulated"] for cell in data["cells"]] == [False, True, True]
     assert data["cells"][-1]["tests"][0]["unrun_kernels"] == ["marlin_gemm"]
     rows = csv.DictReader(io.StringIO(matrix_command(results, "--format=csv").stdout))

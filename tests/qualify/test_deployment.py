@@ -27,7 +27,7 @@ def compose(service):
 def manifest(container, volumes=(), *others):
     pod = {"containers": [{"name": "vllm", "image": IMAGE, **container}], "volumes": list(volumes)}
     workload = {"kind": "Deployment", "metadata": {"name": "llm"}, "spec": {"template": {"spec": pod}}}
-    return "".join(f"---\n# Source: chart\n{json.dumps(each)}\n" for each in (*others, workload))
+    return "".join(f"---\n# Source: chart\n{json.dumps(document)}\n" for document in (*others, workload))
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def test_the_key_in_a_config_map_is_never_written(read, tmp_path):
     deployment = read(manifest(container, [{"name": "t", "configMap": {"name": "t"}}], config_map))
     deployment.write_files()
     assert deployment.model == "org/m"
-    assert [each.name for each in (tmp_path / "files").rglob("*.*")] == ["chat.jinja"]
+    assert [written.name for written in (tmp_path / "files").rglob("*.*")] == ["chat.jinja"]
 
 
 def test_a_missing_mount_is_named_and_can_be_supplied(read, tmp_path):
@@ -200,7 +200,7 @@ def test_requests_are_read_by_line(tmp_path):
         {"custom_id": "a b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "x"}}
     )
     (file := tmp_path / "batch.jsonl").write_text(f"{line}\r\n\r\n{line}", encoding="utf-8-sig")
-    assert [each.name for each in read_requests(file)] == ["request_a_b", "request_a_b_line_3"]
+    assert [probe.name for probe in read_requests(file)] == ["request_a_b", "request_a_b_line_3"]
     file.write_text(f'{line}\n{{"url": "http://localhost/v1", "body": {{}}}}')
     with pytest.raises(BadInput, match=r"batch\.jsonl:2 is no batch request"):
         read_requests(file)

@@ -15,7 +15,7 @@ from tests.logs import samples
 from tests.logs.samples import read_text
 from tests.triage.test_new_case import CRASH, args
 
-RELEASES = [parse_spec(each, simulated=True) for each in ("0.16.0", "0.17.0", "0.17.1", "0.18.0")]
+RELEASES = [parse_spec(version, simulated=True) for version in ("0.16.0", "0.17.0", "0.17.1", "0.18.0")]
 LLAMA = "Resolved architecture: LlamaForCausalLM\n"
 
 
@@ -35,7 +35,7 @@ def test_small_launches_come_first_and_the_logs_own_last():
     sizes = {"tensor_parallel_size": 4, "pipeline_parallel_size": 4, "distributed_executor_backend": "ray"}
     scenario = draft(args(max_model_len=900, **sizes) + LLAMA + CRASH).scenario
     tried = list(attempts(scenario, gpu_fault=False).values())
-    assert [(each.nodes, each.launch.env.get("VLLM_RAY_BUNDLE_INDICES")) for each in tried] == [
+    assert [(attempt.nodes, attempt.launch.env.get("VLLM_RAY_BUNDLE_INDICES")) for attempt in tried] == [
         (2, "1,0"),
         (2, "1,0"),
         (4, "3,2,1,0"),

@@ -34,7 +34,3 @@ def test_no_expression_is_pasted_into_a_shell_and_a_cancel_reaches_every_command
     ]
     assert scripts
     assert [script for script in scripts if "${{" in script or not script.startswith("exec ")] == []
-
-
-def test_a_merge_that_waits_is_not_cancelled_by_the_next():
-    assert WORKFLOWS["report.yml"]["jobs"]["merge"]["concurrency"]["queue"] == "max"

@@ -35,7 +35,7 @@ def check_form(text: str) -> None:
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would go on trying for minutes, and there may be none until a build is installed."""
+    """Fail at once if no head answers. Ray would try for minutes, and may not be installed yet."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
@@ -66,7 +66,7 @@ def _check_token(address: str) -> None:
 
 
 def _ask_head(address: str, headers: dict[str, str]) -> str | None:
-    """gRPC's status if the call is refused, which then comes in the headers."""
+    """Call the head, and return gRPC's status if it refuses the call."""
     try:
         with (
             httpx.Client(http1=False, http2=True, trust_env=False, timeout=_ANSWER_SECONDS) as client,
@@ -91,7 +91,7 @@ def _ask_head(address: str, headers: dict[str, str]) -> str | None:
 
 
 def client_env(address: str) -> dict[str, str]:
-    """For a process that joins the cluster: of the caller's settings for Ray, only the credentials."""
+    """Return the environment for joining the cluster. Of the caller's Ray settings it has the credentials."""
     env = {name: value for name, value in os.environ.items() if name.startswith(RAY_CREDENTIALS)}
     if "RAY_AUTH_TOKEN" in env or "RAY_AUTH_TOKEN_PATH" in env:
         env.setdefault("RAY_AUTH_MODE", "token")

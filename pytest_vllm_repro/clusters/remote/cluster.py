@@ -91,7 +91,7 @@ class RemoteCluster(Cluster):
             self._connection.close()
 
     def send(self, *paths: Path) -> None:
-        """Puts these files and folders at the same place on the other nodes."""
+        """Put these files and folders at the same place on the other nodes."""
         assert self._connection
         files = {
             str(file): str(file) for path in paths for file in (path, *path.rglob("*")) if file.is_file()
@@ -130,7 +130,7 @@ class RemoteCluster(Cluster):
         return self._monitor.lost if self._monitor else None
 
     def trouble(self) -> str | None:
-        """Asks every node now, where `lost_node` knows only the past."""
+        """Ask every node now whether it is there. `lost_node` knows only the past."""
         if not (self._connection and self._monitor):
             return None
         if lost := self._monitor.roll_call():
@@ -196,7 +196,7 @@ class RemoteCluster(Cluster):
                 announced = True
 
     def _launcher_branch(self, node: Node, python: str, monitor: NodeMonitor) -> str:
-        """Ray takes one command for all of a job's workers, and tells each its node's address."""
+        """Return one node's branch of the single command that Ray runs for all of a job's workers."""
         launcher, prefix = self._launcher, Path(python).parent.parent
         extras = {"PYTHONPATH": str(launcher.extras)} if launcher.extras and node is self.members[0] else {}
         own = {"PYTHONPATH": str(self.folder / "alias"), "TMPDIR": str(self.folder)}

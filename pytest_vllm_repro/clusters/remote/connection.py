@@ -60,7 +60,7 @@ class RayConnection:
         return wait(self.start(method, *args), timeout)
 
     def close(self) -> None:
-        """Ray then drops this job's actors and placement group."""
+        """Disconnect, after which Ray drops this job's actors and placement group."""
         self._process.kill()
         self._process.wait()
 

@@ -34,7 +34,7 @@ class ClusterInfo:
         return ".".join(self.python.split(".")[:2])
 
     def ray_pin(self, build: Build) -> list[str]:
-        """What the build needs to join the cluster. Raises Blocked where that cannot be had."""
+        """Return what the build needs to join the cluster, or raise Blocked if that cannot be had."""
         own = build.packages["ray"]
         if self.minor_python != build.python_version:
             raise self.mismatch(build, "Name the cluster's environment, or a release, with --vllm.")
@@ -100,5 +100,9 @@ def _accepted_rays(build: Build) -> SpecifierSet:
     declared: Sequence[str] = ()
     for found in importlib.metadata.distributions(name=build.distribution, path=[str(build.site_packages)]):
         declared = found.requires or ()
-    rays = [each for each in map(Requirement, declared) if each.name == "ray" and not each.marker]
+    rays = [
+        requirement
+        for requirement in map(Requirement, declared)
+        if requirement.name == "ray" and not requirement.marker
+    ]
     return rays[0].specifier if rays and build.managed else SpecifierSet(_OLDEST_RAY)

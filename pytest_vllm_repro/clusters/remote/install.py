@@ -68,10 +68,12 @@ class Installer:
 
     @cached_property
     def _replica(self) -> tuple[Build, dict[str, str]]:
-        """The build with its extras, the cluster's Ray among them, and the wheel files that must travel."""
+        """Return the build with its extras and the cluster's Ray, and the wheel files that must travel."""
         build, extras = self._launcher.build, self._launcher.extras
         added = importlib.metadata.distributions(path=[str(extras)]) if extras else ()
-        packages = build.packages | {str(canonicalize_name(each.name)): each.version for each in added}
+        packages = build.packages | {
+            str(canonicalize_name(package.name)): package.version for package in added
+        }
         urls, wheels = dict(build.urls), {}
         for package, url in build.urls.items():
             if url.startswith("file:") and (wheel := Path(unquote(urlsplit(url).path))).is_file():
@@ -80,7 +82,7 @@ class Installer:
         return replace(build, packages=packages, urls=urls), wheels
 
     def _find_own(self, node: Node) -> str:
-        """An environment of the user's is never installed: each node has to have the same vLLM already."""
+        """Find the user's own environment on a node. It is never installed, so it must match already."""
         build = self._launcher.build
         if self._launcher.packages:
             raise Blocked(

@@ -38,11 +38,11 @@ class NodeMonitor:
         self._over.set()
 
     def pid_file(self, node: Node) -> Path:
-        """On that node, the launcher lists its workers here, each with its pid and start time."""
+        """Return the file on that node in which the launcher lists each worker's pid and start time."""
         return self._folder / f"{node.ip}.pids"
 
     def roll_call(self) -> str | None:
-        """Asks now. An engine can die of a lost node long before Ray gives that node up."""
+        """Ask every node now. An engine can die of a lost node long before Ray gives that node up."""
         with self._asking:
             if self.lost or self._over.is_set():
                 return self.lost
@@ -68,7 +68,7 @@ class NodeMonitor:
             return self.lost
 
     def workers(self) -> Iterator[tuple[str, dict[str, str] | None]]:
-        """As of the last roll call: a name, and its `title` and `state` unless it has ended."""
+        """Yield each worker of the last roll call, with its `title` and `state` unless it has ended."""
         for ip, workers in list(self._workers.items()):
             for pid, process in workers.items():
                 yield f"the Ray worker with pid {pid} on {ip}", process

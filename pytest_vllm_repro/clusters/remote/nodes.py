@@ -41,7 +41,7 @@ class Node:
     """The VLLM_ variables with which its Ray was started, and which its workers inherit."""
 
     def devices(self, needs: Requirement, platform: str) -> tuple[Device, ...]:
-        """Ray chooses among a node's GPUs, so it offers none unless every one of them suits."""
+        """Return a node's GPUs if all of them suit, since Ray chooses among them."""
         if platform == "cpu":
             found = logical_devices(self.gpus)
         elif len(needs.candidates(self.inventory, platform)) == len(self.inventory.devices):
@@ -68,7 +68,7 @@ class ClusterInventory:
         return f"the Ray cluster at {self.address} has {nodes}"
 
     def require(self, needs: Requirement, platform: str, nodes: int | None = None) -> None:
-        """Skips unless the devices are there: in all, or split evenly over `nodes` nodes."""
+        """Skip unless the devices are there: in all, or split evenly over `nodes` nodes."""
         found = self.describe(memory=bool(needs.memory_gib))
         if needs.count == 0 and platform != "cpu":
             raise Unavailable(f"needs a CPU build; this one is for {platform}")
@@ -93,7 +93,7 @@ class ClusterInventory:
     def choose(
         self, needs: Requirement, platform: str, nodes: int, free: Mapping[str, int]
     ) -> tuple[Node, ...]:
-        """pytest's node, then others that suit; of those, ones whose GPUs are free come first."""
+        """Return pytest's node, and then others that suit, those with free GPUs first."""
         share = max(needs.count, 1) // nodes
         suitable = [node for node in self.others if len(node.devices(needs, platform)) >= share]
         alive = [node for node in suitable if node.id in free]
@@ -120,7 +120,7 @@ def in_cluster(address: str) -> Iterator[None]:
 
 
 def take_survey(connection: RayConnection, address: str, here: str) -> ClusterInventory:
-    """Nodes that offer no GPU can run no worker, so nothing is started on them."""
+    """Describe the nodes that offer a GPU. The others can run no worker, so nothing starts on them."""
     listed = connection.call("nodes")
     if twice := [ip for ip, count in Counter(node["ip"] for node in listed).items() if count > 1]:
         raise Blocked(f"several Ray nodes have the address {twice[0]}, and vLLM needs one for each")

@@ -28,7 +28,7 @@ NUMBERS = (3, 64)
 def accepted_options(
     parser: argparse.ArgumentParser, accept: Callable[[list[str]], object]
 ) -> list[dict[str, Any]]:
-    """`accept` raises if the build refuses these further words."""
+    """Return the options that the build accepts. `accept` raises if it refuses some further words."""
     logging.disable(logging.CRITICAL)
 
     def refusal(name: str, value: object) -> str:

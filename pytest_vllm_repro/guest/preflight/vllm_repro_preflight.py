@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def list_flags(words: list[str]) -> list[str]:
-    """Runs vLLM's own command up to its parser. Its `--help` leaves options out."""
+    """Run vLLM's own command up to its parser. Its `--help` leaves options out."""
     parse = argparse.ArgumentParser.parse_known_args
 
     def intercept(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:

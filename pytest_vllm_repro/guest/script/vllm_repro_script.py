@@ -134,7 +134,7 @@ def _run(path: str) -> None:
 
 
 def _define(path: str, names: dict[str, Any]) -> None:
-    """A worker may be sent one of the script's classes or functions."""
+    """Run only the script's definitions, since a worker may be sent one of its classes or functions."""
     for node in _parse(path).body:
         calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
         if isinstance(node, _DEFINITIONS) or (isinstance(node, (ast.Assign, ast.AnnAssign)) and not calls):

@@ -13,7 +13,7 @@ class QueuedRequest:
 
 
 def plan(queue: Iterable[QueuedRequest], free: Iterable[str]) -> dict[str, list[str]]:
-    """The devices that each wish may take now, all or none. `queue` is oldest first.
+    """Return the devices that each wish may take now, all or none. `queue` is oldest first.
 
     A small wish may overtake a large one that does not fit yet, which keeps devices busy. Once
     the large one insists, what comes free is kept for it, which keeps it from starving.

@@ -42,11 +42,11 @@ class Lease:
 
     @property
     def folder(self) -> Path:
-        """Where its process trees keep their journals."""
+        """The folder in which its process trees keep their journals."""
         return self._ticket.folder
 
     def env(self, devices: Sequence[Device] | None = None) -> dict[str, str]:
-        """What confines a process to the leased devices, or to some of them."""
+        """Return the variables that confine a process to the leased devices, or to some of them."""
         if self.devices[0].vendor == "cpu" or not self._ticket.claim.count:
             return dict(self.cpu_env)
         # Indices are preferred, because vLLM before 0.24 calls int() on them.
@@ -61,18 +61,18 @@ class Lease:
         return {**inherited, "HIP_VISIBLE_DEVICES": visible, "CUDA_VISIBLE_DEVICES": visible}
 
     def trouble(self) -> str | None:
-        """Why what happened on these devices says nothing about vLLM, if so."""
+        """Return why what happened on these devices says nothing about vLLM, if so."""
         for device in self.devices:
             if (now := usage(device.uuid)) and now.lost:
                 return f"{device.title} ({device.name}) was lost: the driver says {now.lost!r}"
         return None
 
     def is_unused(self) -> bool:
-        """Whether the devices are as the lease found them."""
+        """Return whether the devices are as the lease found them."""
         return not recovery.unrecovered(self._ticket)
 
     def release(self) -> None:
-        """Stops whatever still runs under the lease, and frees the devices. Idempotent."""
+        """Stop whatever still runs under the lease, and free the devices. A second call does nothing."""
         if not self.descriptors:
             return
         try:
@@ -114,7 +114,7 @@ def acquire(
     release: Version | None = None,
     simulated: Inventory | None = None,
 ) -> Lease:
-    """Waits for devices for a build of this platform and release (None: recent).
+    """Wait for devices for a build of this platform and release. None stands for a recent release.
 
     Every lease has `simulated` cards of its own, and waits only for the host's RAM, as on a CPU build.
     """
@@ -167,7 +167,7 @@ def acquire(
 
 
 def acquire_no_device(holder: str, devices: Sequence[Device]) -> Lease:
-    """For the ports, folders and processes on this host of a trial whose `devices` someone else grants."""
+    """Lease only ports, folders and processes, for a trial whose `devices` someone else grants."""
     try:
         ticket, alive = open_ticket(holder, 0)
         ticket.save()
@@ -177,7 +177,7 @@ def acquire_no_device(holder: str, devices: Sequence[Device]) -> Lease:
 
 
 def worker_count(platform: str | None = None) -> int:
-    """For `-n auto`: one worker to a GPU, or as many CPU engines as the RAM and cores carry."""
+    """Return the workers for `-n auto`: one to a GPU, or as many CPU engines as the host carries."""
     gpus = 0 if platform == "cpu" else len(inventory().devices)
     return gpus or min(len(cpu.slots()), len(cpu.cores()))
 

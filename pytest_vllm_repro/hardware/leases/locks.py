@@ -33,7 +33,7 @@ def unusable(error: OSError) -> Blocked:
 
 
 def try_lock(key: str) -> int | None:
-    """A descriptor that holds the lock until it and every inherited copy of it are closed."""
+    """Return a descriptor that holds the lock until it and every inherited copy of it are closed."""
     path = lock_folder() / (re.sub(r"[^\w-]", "_", key) + ".lock")
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
@@ -52,7 +52,7 @@ def try_lock(key: str) -> int | None:
 
 
 def try_lock_all(keys: list[str]) -> list[int] | None:
-    """All or none, and never waiting, so that takers cannot deadlock."""
+    """Take all of the locks or none, without waiting, so that takers cannot deadlock."""
     with contextlib.ExitStack() as undo:
         descriptors = []
         for key in keys:

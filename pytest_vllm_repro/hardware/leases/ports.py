@@ -15,7 +15,7 @@ _TORCH = range(29400, 29600)  # default rendezvous ports of torch.distributed an
 
 
 def reserve_ports(lease: Lease, count: int = 1) -> range:
-    """Consecutive ports that are free now, and reserved until the lease ends."""
+    """Return consecutive ports that are free now, and reserved until the lease ends."""
     for start in _starts(count):
         ports = range(start, start + count)
         try:

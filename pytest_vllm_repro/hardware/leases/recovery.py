@@ -21,7 +21,7 @@ _SUPERVISORS_SECONDS = 3
 
 
 def unrecovered(ticket: Ticket) -> dict[str, int]:
-    """The ticket's devices that are not as it found them, with the memory in use when it did."""
+    """Return the ticket's devices that are not as it found them, with the memory in use when it did."""
     behind = {}
     for key, before in ticket.claim.held.items():
         now = usage(key)
@@ -31,7 +31,7 @@ def unrecovered(ticket: Ticket) -> dict[str, int]:
 
 
 def settle(ticket: Ticket, patience: float) -> bool:
-    """Ends what is left of a lease of this user. True once nothing is, and the ticket is gone."""
+    """End what is left of a lease of this user. Return True once nothing is, and the ticket is gone."""
     journals = filter(None, (Journal.load(str(path), trusted=True) for path in ticket.journals()))
     # Processes go before the lease's folders, in which they may still be writing.
     in_order = sorted(journals, key=lambda journal: not journal.processes)
@@ -48,12 +48,12 @@ def settle(ticket: Ticket, patience: float) -> bool:
 
 
 def standing_tickets() -> list[Ticket]:
-    """The tickets that still count, after tidying up behind those whose owners are dead."""
+    """Return the tickets that still count, after tidying up behind those whose owners are dead."""
     return [ticket for ticket in read_tickets() if ticket.alive or not _is_over(ticket)]
 
 
 def sweep_abandoned() -> list[str]:
-    """Cleans up after this user's killed runs. Returns the holders of the leases that it found."""
+    """Clean up after this user's killed runs, and return the holders of the leases that it found."""
     inventory()
     mine = [ticket for ticket in read_tickets() if not ticket.alive and ticket.uid == os.geteuid()]
     for ticket in mine:
@@ -76,12 +76,12 @@ def _is_over(ticket: Ticket, patience: float = 0.5) -> bool:
 
 
 def survivor_env() -> dict[str, str]:
-    """A GitHub runner ends a job by killing what carries its mark. Whoever cleans up must not."""
+    """Return an environment without a GitHub runner's mark, by which a job's processes are killed."""
     return {name: value for name, value in os.environ.items() if name != "RUNNER_TRACKING_ID"}
 
 
 def start_lease_guard(folder: Path, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
-    """It finishes the lease if pytest is killed. Until then it is only a shell that waits on a pipe."""
+    """Start a shell that waits on a pipe, and finishes the lease if pytest is killed."""
     finish = [sys.executable, "-P", "-c", _FINISH, str(PACKAGE_DIR.parent), str(folder)]
     return subprocess.Popen(
         ["/bin/sh", "-c", 'read -r _; exec "$@"', "lease-guard", *finish],

@@ -68,7 +68,7 @@ class Ticket:
 
 
 def open_ticket(holder: str, count: int) -> tuple[Ticket, int]:
-    """A new ticket, not yet saved, and the descriptor that keeps it alive."""
+    """Return a new ticket, not yet saved, and the descriptor that keeps it alive."""
     folder = make_lock_folder() / f"lease-{secrets.token_hex(8)}"
     folder.mkdir(0o755)
     folder.chmod(0o755)
@@ -78,14 +78,14 @@ def open_ticket(holder: str, count: int) -> tuple[Ticket, int]:
 
 
 def read_tickets() -> list[Ticket]:
-    """Oldest first."""
+    """Return all tickets, oldest first."""
     tickets = filter(None, map(read_ticket, lock_folder().glob("lease-*")))
     return sorted(tickets, key=lambda ticket: (ticket.claim.since, ticket.folder.name))
 
 
 @contextlib.contextmanager
 def adopted(ticket: Ticket) -> Iterator[bool]:
-    """Whether this process is now the only one that tidies up after a dead ticket."""
+    """Yield whether this process is now the only one that tidies up after a dead ticket."""
     try:
         descriptor = os.open(ticket.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError:

@@ -53,7 +53,7 @@ class Waiter:
         self.neighbours = 0  # devices that others held or wanted at the last look
 
     def wait(self, timeout: float) -> list[int]:
-        """Fills the ticket's `held`, and returns the descriptors of the locks."""
+        """Wait for devices, fill the ticket's `held`, and return the descriptors of the locks."""
         began = time.monotonic()
         self._ticket.save()
         folder = self._ticket.folder.parent
@@ -139,7 +139,7 @@ class Waiter:
         self._ticket.touch()
 
     def _alike(self, keys: list[str]) -> list[list[str]]:
-        """Sets of identical devices, or one mixed set if none of those is large enough."""
+        """Return sets of identical devices, or one mixed set if none of those is large enough."""
         kinds = defaultdict(list)
         for key in keys:
             kinds[self._request.kinds[key]].append(key)

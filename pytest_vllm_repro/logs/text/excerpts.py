@@ -53,7 +53,7 @@ class Excerpt:
 
 
 def excerpts(chunks: Iterable[bytes], first_line: int = 1) -> Iterator[Excerpt]:
-    """Both ends of the log, and what surrounds the first and last sightings of each clue, in order."""
+    """Yield both ends of the log, and what surrounds the first and last sightings of each clue, in order."""
     kept = _keep(_blocks(chunks, first_line))
     run: list[Excerpt] = []
     for index in sorted(kept):

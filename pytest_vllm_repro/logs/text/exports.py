@@ -20,7 +20,7 @@ _CLOCK = re.compile(r"(?:\d\d-\d\d[ T])?\d\d:\d\d:\d\d")
 
 
 def restored(excerpts: Iterable[Excerpt], note: Callable[[str], None]) -> list[Excerpt]:
-    """`note` is told of each change. Lines are then counted as in the restored log."""
+    """Return the restored log, with its lines counted afresh. `note` is told of each change."""
     parts = list(excerpts)
     if parts and JSON_START.match(parts[0].text.lstrip()):
         parts = [Excerpt(part.first_line, "\n".join(lines_of_export(part.text))) for part in parts]
@@ -46,7 +46,7 @@ def _reversed(part: Excerpt, end: int) -> Excerpt:
 
 
 def _is_newest_first(parts: list[Excerpt]) -> bool:
-    """Frames follow a stack's heading. Where there is no stack, the clock decides."""
+    """Return whether the lines are reversed, going by the stacks' headings or else by the clock."""
     forwards = backwards = 0
     for part in parts:
         lines = ["", *filter(str.strip, part.text.split("\n")), ""]
@@ -89,13 +89,13 @@ def _unwrapped(text: str) -> str:
 
 
 def _is_full(before: str, line: str, width: int) -> bool:
-    """Some programs break between words, and copying drops a space at the edge."""
+    """Return whether a line reached the edge. Some programs break between words, and drop the space."""
     has_no_room = width // 4 <= len(before) <= width <= len(before) + len(line.partition(" ")[0])
     return has_no_room and bool(line) and not has_prefix(line)
 
 
 def _continues(first: str, before: str, line: str, width: int, is_sure: bool) -> bool:
-    """Whether `line` goes on from `before`, the latest piece of a line that began with `first`."""
+    """Return whether `line` goes on from `before`, the latest piece of a line that began with `first`."""
     if not is_sure:
         return len(before) == width and has_prefix(first) and bool(_CUT_MESSAGE.search(f"{first}\n{line}"))
     if has_prefix(first):

@@ -134,13 +134,13 @@ def split_lines(excerpts: Iterable[Excerpt]) -> Iterator[Line]:
 
 
 def has_prefix(line: str) -> bool:
-    """Whether it begins as a process, a logger or a log service begins its lines."""
+    """Return whether it begins as a process, a logger or a log service begins its lines."""
     found = _PREFIX.match(unmangle(line[:200]))
     return bool(found and (found.lastgroup or re.search(_CLOCK, found[0])))
 
 
 def _learn_margin(lines: list[str]) -> re.Pattern[str] | None:
-    """The shape of a prefix that no rule knows, from what repeatedly stands before known line starts."""
+    """Return the shape of a prefix that no rule knows, from what often stands before a line's start."""
     shapes: Counter[str] = Counter()
     telling = [line for line in lines if 'File "' in line or "Traceback (" in line or "pid=" in line]
     for line in telling[-_LINES_TO_LEARN_FROM:]:

@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
 
 
 def record_text(record: dict[str, Any]) -> str | None:
-    """The text of one record, if it has a field that log services commonly use."""
+    """Return the text of one record, if it has a field that log services commonly use."""
     parts = [text for field in _TEXT_FIELDS if (text := _as_text(record.get(field))) is not None]
     if not parts:
         return None
@@ -41,12 +41,12 @@ def record_text(record: dict[str, Any]) -> str | None:
 
 
 def lines_of_export(text: str) -> list[str]:
-    """Oldest first, as far as the records tell. `text` may be cut off, or have plain lines between them."""
+    """Return the lines of JSON records, oldest first. `text` may be cut off, or hold plain lines too."""
     return _in_order(list(_entries(text)))
 
 
 def lines_of_table(text: str) -> list[str]:
-    """The same for CSV whose header names a time. Empty for any other text."""
+    """Return the lines of a CSV table whose header names a time, or none for any other text."""
     header = _CSV_HEADER.match(text)
     if not header or not any(_TIME_FIELD.fullmatch(name.strip('" \r\n')) for name in header[0].split(",")):
         return []
@@ -111,19 +111,19 @@ def _walk(value: object, field: str, time: str) -> Iterator[_Entry]:
 
 
 def _as_record(row: list[Any]) -> dict[str, Any]:
-    """A table's row, with its columns named by their place. CloudWatch wraps each cell."""
+    """Return a table's row with its columns named by their place. CloudWatch wraps each cell."""
     cells = [cell.get("value", cell) if isinstance(cell, dict) else cell for cell in row]
     times = [cell for cell in cells if isinstance(cell, str | int) and _TIME.fullmatch(str(cell))]
     return {str(column): cell for column, cell in enumerate(cells)} | ({"time": times[0]} if times else {})
 
 
 def _holds_records(value: object) -> bool:
-    """A reply's own `message` can stand beside its list of records."""
+    """Return whether this wraps records. A reply's own `message` can stand beside their list."""
     return isinstance(value, list) and any(isinstance(item, dict) and record_text(item) for item in value[:1])
 
 
 def _as_text(value: object) -> str | None:
-    """journald writes a line with colour codes as a list of its bytes."""
+    """Return a field as text. journald writes a line with colour codes as a list of its bytes."""
     if isinstance(value, list) and value and all(type(item) is int and 0 <= item < 256 for item in value):
         return bytes(value).decode(errors="replace")
     return value if isinstance(value, str) else None

@@ -21,7 +21,7 @@ _STYLES = ("page.css", "grid.css")
 def render_html(
     report: MatrixReport, *, title: str, folder: Path | None = None, private_paths: bool = False
 ) -> str:
-    """With the `folder` that the page will lie in, it links to whole logs as well as quoting them."""
+    """Return the page. Given the `folder` that it will lie in, it also links to whole logs."""
     script, style = _join(_SCRIPTS), _join(_STYLES)
     data = json.dumps(page_data(report, folder, private_paths), separators=(",", ":"))
     environment = jinja2.Environment(

@@ -78,12 +78,12 @@ def _row(matrix: Matrix, row: Row) -> Json:
 
 
 def _run_command(test: str) -> str:
-    """The page adds the options that name a build and a card."""
+    """Return the command that runs a test. The page adds the options that name a build and a card."""
     return shlex.join(["vllm-repro", "run", "./" * test.startswith("-") + one_line(test)])
 
 
 def _build_option(build: MatrixBuild) -> str:
-    """`nightly` has moved on since."""
+    """Return the spec that still means this build, since `nightly` has moved on."""
     spec = (build.kind == "nightly" and build.commit) or build.spec
     return "" if spec == parse_spec(None).label else shlex.quote(f"--vllm={one_line(spec)}")
 
@@ -100,7 +100,7 @@ def _fault_weight(verdict: str) -> int:
 
 
 def _logs(matrix: Matrix, folder: Path | None, private_paths: bool) -> dict[int, list[str]]:
-    """An excerpt and a link, by the `id` of the outcome. Faults on the newest builds come first."""
+    """Map each outcome's `id` to an excerpt and a link. Faults on the newest builds come first."""
     wishes = [
         (_fault_weight(outcome.result.verdict), column.order, outcome)
         for table in matrix.tables

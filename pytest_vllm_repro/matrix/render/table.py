@@ -24,7 +24,7 @@ _GAP = "  "
 
 
 def render_table(report: MatrixReport, *, width: int | None = None, colour: bool = False) -> str:
-    """With a `width`, builds that do not fit continue in another block."""
+    """Return the table as text. With a `width`, builds that do not fit continue in another block."""
     lines = [wording.summary(report.matrix), ""]
     for section in report.sections:
         table = section.table
@@ -54,10 +54,10 @@ def _grid(table: HardwareTable, width: int | None, colour: bool) -> Iterator[str
 def grid(
     headings: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]], width: int | None, colour: bool
 ) -> Iterator[str]:
-    """Each row is a name and its cells. A cell's first word gives its colour."""
+    """Lay out rows, each a name and its cells. A cell's first word gives its colour."""
     texts = [headings, *([name, *cells] for name, cells in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
-    texts.insert(1, ["-" * each for each in widths])
+    texts.insert(1, ["-" * cell_width for cell_width in widths])
     for block in _blocks(widths, width):
         for row in texts:
             fields = (_field(row[place], widths[place], colour and place > 0) for place in block)
@@ -68,7 +68,11 @@ def grid(
 def _blocks(widths: Sequence[int], room: int | None) -> Iterator[list[int]]:
     block = [0]
     for place in range(1, len(widths)):
-        if room and len(block) > 1 and sum(widths[each] + len(_GAP) for each in block) + widths[place] > room:
+        if (
+            room
+            and len(block) > 1
+            and sum(widths[index] + len(_GAP) for index in block) + widths[place] > room
+        ):
             yield block
             block = [0]
         block.append(place)

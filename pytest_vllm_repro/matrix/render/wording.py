@@ -61,7 +61,7 @@ def cell_text(cell: Cell | None) -> str:
 
 
 def legend(report: MatrixReport) -> list[tuple[str, str]]:
-    """Only what occurs."""
+    """Return the signs that occur, with their meanings."""
     states, stale, doubtful = set(), False, False
     for table in report.matrix.tables:
         for cells in table.cells.values():
@@ -85,7 +85,7 @@ def devices_text(devices: Devices) -> str:
 
 
 def hardware_text(used: Sequence[Devices]) -> str:
-    """One entry for each kind of machine, with the most devices that a test had."""
+    """Return one entry for each kind of machine, with the most devices that a test had."""
     most = {devices._replace(number=None): devices for devices in sorted(used, key=lambda d: d.number or 0)}
     return "; ".join(devices_text(devices) for devices in most.values() if devices.name or devices.driver)
 

@@ -16,7 +16,7 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 def device_options(engine: ContainerEngine, devices: Sequence[Device]) -> list[str]:
-    """Every container of a test gets all of its GPUs, so that peers can reach each other's memory."""
+    """Return options that give a container all of the test's GPUs, so that peers reach each other."""
     if devices[0].vendor == "cpu":
         return [*NO_GPUS, UNFILTERED]
     if devices[0].vendor == "amd":
@@ -38,7 +38,7 @@ def device_options(engine: ContainerEngine, devices: Sequence[Device]) -> list[s
 
 
 def renumbered(env: Mapping[str, str], devices: Sequence[Device]) -> dict[str, str]:
-    """In a container, the GPUs that it was given count from 0."""
+    """Renumber the visible devices, since in a container they count from 0."""
     inside = {str(index): str(at) for at, index in enumerate(sorted(device.index for device in devices))}
     changed = {
         name: ",".join(inside.get(entry, entry) for entry in env[name].split(","))

@@ -20,7 +20,7 @@ _KERNEL_CACHES = ("VLLM_CACHE_ROOT", "XDG_CACHE_HOME", "TRITON_HOME", "FLASHINFE
 def container_environment(
     image: Image, cache: Path, devices: Sequence[Device], wanted: Mapping[str, str]
 ) -> dict[str, str]:
-    """`cache` keeps what this image compiles from one container to the next."""
+    """Return a container's variables. `cache` keeps what this image compiles between containers."""
     passed = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
     hub = passed.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     passed["HF_HOME"] = os.path.abspath(os.path.expanduser(hub))

@@ -15,9 +15,14 @@ _SYSTEM = {"bin", "dev", "etc", "lib", "lib64", "proc", "sbin", "sys", "usr"}
 
 
 def needed_paths(image: Image, words: Iterable[str]) -> list[Path]:
-    """The files and folders that these arguments and values name, and what their links lead to."""
+    """Return the files and folders that these arguments and values name, and what their links lead to."""
     named = {Path(os.path.abspath(text)) for word in words for text in _texts(word) if os.path.exists(text)}
-    wanted = {each for path in named if _may_mount(image, path) for each in _with_link_targets(path)}
+    wanted = {
+        path_or_target
+        for path in named
+        if _may_mount(image, path)
+        for path_or_target in _with_link_targets(path)
+    }
     chosen: list[Path] = []
     for path in sorted(wanted):
         if _may_mount(image, path) and not any(map(path.is_relative_to, (*_SHARED, *chosen))):
@@ -26,7 +31,7 @@ def needed_paths(image: Image, words: Iterable[str]) -> list[Path]:
 
 
 def working_directory(image: Image, words: Iterable[str]) -> Path | None:
-    """The caller's if an argument is a relative path, otherwise None for the image's own."""
+    """Return the caller's folder if an argument is a relative path, or None for the image's own."""
     relative = any(
         not os.path.isabs(text) and os.path.exists(text) for word in words for text in _texts(word)
     )
@@ -34,7 +39,7 @@ def working_directory(image: Image, words: Iterable[str]) -> Path | None:
 
 
 def _texts(word: str) -> Iterator[str]:
-    """A word may be a path, NAME=PATH, a search path, or JSON that holds some."""
+    """Yield the possible paths in a word, which may be NAME=PATH, a search path or JSON."""
     yield word
     if word.startswith(("{", "[")):
         with contextlib.suppress(ValueError):
@@ -49,12 +54,12 @@ def _strings(data: object) -> Iterator[str]:
     if isinstance(data, str):
         yield data
     elif isinstance(data, dict | list):
-        for each in data.values() if isinstance(data, dict) else data:
-            yield from _strings(each)
+        for inner in data.values() if isinstance(data, dict) else data:
+            yield from _strings(inner)
 
 
 def _with_link_targets(path: Path) -> Iterator[Path]:
-    """A model that was downloaded from the hub is a folder of links to blobs."""
+    """Yield a path and its links' targets. A model from the hub is a folder of links to blobs."""
     yield from (path, path.resolve())
     with contextlib.suppress(OSError):
         for link in filter(Path.is_symlink, list(path.iterdir()) if path not in _SHARED else ()):
@@ -65,6 +70,6 @@ def _with_link_targets(path: Path) -> Iterator[Path]:
 
 
 def _may_mount(image: Image, path: Path) -> bool:
-    """Not if it would hide the image's system, its Python or its vLLM."""
+    """Return whether a mount would leave the image's system, its Python and its vLLM in view."""
     hides = any(Path(own).is_relative_to(path) or path.is_relative_to(own) for own in image.own_folders)
     return len(path.parts) > 1 and path.parts[1] not in _SYSTEM and not hides

@@ -51,7 +51,7 @@ class ContainerTree(ProcessTree):
         super().__init__(argv, env=env, log=log, lease=lease, scratch=scratch, cwd=cwd)
 
     def _start_supervisor(self, plan: dict[str, Any], descriptors: Sequence[int]) -> int:
-        """No descriptor passes into a container. The lease guard keeps the locks for the tree."""
+        """Start the container. No descriptor passes into it, so the lease guard keeps the locks."""
         image, engine = self._image, self._image.engine
         options = [
             f"--name={self._name}",
@@ -91,7 +91,7 @@ class ContainerTree(ProcessTree):
                 self._removed = True
 
     def _await_client(self) -> None:
-        """A client that is killed while it creates or removes a container can leave half of one."""
+        """Wait for the runtime's client, which can leave half a container if it is killed."""
         assert self._client
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._client.wait(_REMOVE_SECONDS)

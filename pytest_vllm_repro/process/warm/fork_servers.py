@@ -55,7 +55,7 @@ class ForkServerPool:
 
     @classmethod
     def create(cls) -> "ForkServerPool":
-        """Owned by this process. The folder is made with the first fork server."""
+        """Return a pool that this process owns. Its folder is made with the first fork server."""
         me = procfs.stat(os.getpid())
         assert me
         # Not under TMPDIR: a socket's path must be short.
@@ -71,7 +71,10 @@ class ForkServerPool:
 
     @property
     def is_private(self) -> bool:
-        """Its name shows on command lines before it is made, and requests hold the caller's keys."""
+        """Return whether the folder is ours alone.
+
+        Its name is public, and requests hold the caller's keys.
+        """
         try:
             status = self.folder.lstat()
         except OSError:
@@ -79,7 +82,7 @@ class ForkServerPool:
         return status.st_uid == os.geteuid() and status.st_mode == stat.S_IFDIR | 0o700
 
     def servers(self) -> list[Path]:
-        """The most recently used first."""
+        """Return the fork servers, the most recently used first."""
         used = {}
         for server in self.folder.glob("*"):
             with contextlib.suppress(OSError):
@@ -88,7 +91,7 @@ class ForkServerPool:
         return sorted(used, key=used.__getitem__, reverse=True)
 
     def retire(self, servers: Sequence[Path]) -> None:
-        """Engines that were forked from them run on."""
+        """End fork servers. The engines that were forked from them run on."""
         for server in servers:
             with contextlib.suppress(OSError):
                 (server / RETIRE).touch()
@@ -115,7 +118,7 @@ class ForkServers:
         self._lost: dict[str, str] = {}
 
     def fork_supervisor(self, build: Build, plan: dict[str, Any], descriptors: Sequence[int]) -> int:
-        """Raises NotWarm."""
+        """Fork a supervisor and return its pid, or raise NotWarm."""
         with self._asking:
             if build.id in self._lost:
                 raise NotWarm(self._lost[build.id])
@@ -150,7 +153,7 @@ class ForkServers:
         raise NotWarm(self._lost[build.id])
 
     def _load(self, build: Build, module: str, env: Mapping[str, str]) -> Path:
-        """Returns once the fork server listens. It answers when it has imported vLLM."""
+        """Start a fork server, and return once it listens. It answers when it has imported vLLM."""
         server = Path(tempfile.mkdtemp(prefix=f"{build.id}-", dir=self.pool.folder))
         env = {**env, "TMPDIR": str(server), TOKEN_VARIABLE: TOKEN_ROOM}
         env.pop(SIMULATOR_STATE, None)  # The fork server outlasts the lease that owns this folder.
@@ -170,7 +173,7 @@ class ForkServers:
                 env=env,
                 start_new_session=True,
             )
-        self._guards = [*(each for each in self._guards if each.poll() is None), guard]
+        self._guards = [*(guard for guard in self._guards if guard.poll() is None), guard]
         assert guard.stdin
         with guard.stdin as pipe:
             pipe.write(json.dumps(orders).encode())
@@ -179,7 +182,7 @@ class ForkServers:
         return server
 
     def _ask(self, server: Path, plan: dict[str, Any], descriptors: Sequence[int]) -> int | None:
-        """None if the engine's environment needs another fork server."""
+        """Return the new supervisor's pid, or None if the engine's environment needs another fork server."""
         is_for_workers = plan["argv"][2] == WORKER_MODULE
         if is_for_workers and not (server / WORKERS_SOCKET).exists():
             return None
@@ -197,7 +200,7 @@ class ForkServers:
 
 
 def cold_children(log: Path) -> list[str]:
-    """What a warm engine has said of the children that it could not fork."""
+    """Return what a warm engine has said of the children that it could not fork."""
     with log.open(errors="replace") as file:
         return re.findall(f"vllm-repro: ({COLD_CHILD}: .*)", file.read(_START_UP_LOG_BYTES))
 

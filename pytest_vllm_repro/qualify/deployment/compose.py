@@ -184,7 +184,7 @@ def _normal(key: str, value: Any, folder: Path) -> Any:
 
 
 def _merged(base: Any, over: Any) -> Any:
-    """Mappings are merged and lists joined. A tag stays, since the result may be merged over another."""
+    """Merge mappings and join lists. A tag stays, since the result may be merged over another."""
     earlier = base.value if isinstance(base, Replacing) else base
     if isinstance(earlier, dict) and isinstance(over, dict):
         return earlier | {name: _merged(earlier.get(name), value) for name, value in over.items()}
@@ -198,7 +198,7 @@ def _plain(data: Any) -> Any:
 
 
 def _variable_text(value: object) -> str:
-    """Compose reads YAML 1.2: `yes` and `12:30` stay as typed, but it prints a number in its own way."""
+    """Return a value as Compose does: `yes` and `12:30` stay as typed, and a number is printed anew."""
     text = as_text(value)
     if isinstance(value, Unquoted):
         if text.lower() in ("true", "false"):
@@ -225,7 +225,7 @@ def _words(command: object) -> list[str]:
 
 
 def _unquoted(found: re.Match[str]) -> str:
-    """Unlike a shell, Compose takes any backslash in double quotes for an escape."""
+    """Remove quotes as Compose does, for which any backslash in double quotes is an escape."""
     text = found[0]
     return (
         text[1:-1] if text[0] == "'" else re.sub(r"(?s)\\(.)", r"\1", text[1:-1] if text[0] == '"' else text)

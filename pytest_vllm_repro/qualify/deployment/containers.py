@@ -206,7 +206,7 @@ def _file_of_variables(path: str, host: Service) -> str:
 
 
 def _as_host_sees(mount: Mount, host: Service) -> Mount:
-    """A user's `--mount` can stand in for the source of a container's mount too."""
+    """Return a container's mount with its source on this host, for which a `--mount` can stand in."""
     if mount.source and is_unknown(str(mount.source)):
         return mount_of(str(mount.source), mount.target, host.folder, is_path=True)
     return replace(mount, source=host.on_this_host(str(mount.source))) if mount.source else mount

@@ -139,7 +139,7 @@ def option_name(word: str) -> str:
 def read_deployment(
     source: str, files: Path, service: str | None = None, model: str | None = None, mounts: Sequence[str] = ()
 ) -> Deployment:
-    """The files that `source` itself spells out, such as a ConfigMap's, get paths below `files`."""
+    """Read a deployment. Files that `source` spells out, such as a ConfigMap's, get paths below `files`."""
     context = Context([short_mount(text, Path.cwd()) for text in mounts])
     for text, mount in zip(mounts, context.mounts, strict=True):
         if not (mount.source and mount.source.exists()):

@@ -82,7 +82,7 @@ def _predictor(service: Spec, runtimes: Mapping[str, Spec]) -> Iterator[Workload
 
 
 def _runtime_for(model: Spec, runtimes: Mapping[str, Spec]) -> Spec | None:
-    """Without a name, KServe takes the runtime that offers itself for the model's format."""
+    """Return the named runtime, or else the one that offers itself for the model's format."""
     if "runtime" in model:
         return runtimes.get(model["runtime"])
     wanted = (model.get("modelFormat") or {}).get("name")

@@ -161,7 +161,7 @@ def _through_env(service: Service, args: list[str]) -> Service | None:
 
 
 def _through_sudo(service: Service, args: list[str]) -> Service | None:
-    """sudo drops the caller's variables unless it is told to keep them."""
+    """Return what sudo starts. It drops the caller's variables unless it is told to keep them."""
     options, rest = leading_options(
         args, "-E -H -b -k -n -P -S --preserve-env --set-home --background".split()
     )

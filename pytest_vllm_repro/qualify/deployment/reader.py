@@ -132,7 +132,7 @@ def _in_yaml(text: str, path: Path, context: Context) -> Iterator[Service]:
 
 
 def _is_config(document: dict[object, object]) -> bool:
-    """A chart's values have a `model` too, among settings of their own."""
+    """Return whether this is vLLM's config file, and not a chart's values, which have a `model` too."""
     names = [str(key) for key in document]
     is_chart = "image" in names or not all(map(_CONFIG_KEY.fullmatch, names))
     return not is_chart and (

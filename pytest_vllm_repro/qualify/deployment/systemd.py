@@ -106,7 +106,7 @@ def _read_variables(service: Service, settings: dict[str, list[Setting]]) -> Non
 
 
 def _command(service: Service, text: str) -> Service:
-    """`$NAME` as a whole word is split into words, and `${NAME}` is replaced anywhere."""
+    """Expand a command. `$NAME` as a whole word is split into words, and `${NAME}` is replaced anywhere."""
     program, *rest = _words(text, service.where)
     prefixes = program[: len(program) - len(program.lstrip("@-:+!"))]
     if ";" in rest:

@@ -97,7 +97,9 @@ def test_nothing_is_left_when_pytest_is_killed(moment, pytester, obedient, stand
             }
         finally:
             run.send_signal(signal.SIGKILL)
-    eventually(lambda: not [each for each in family if (now := procfs.stat(each.pid)) and not now.ended])
+    eventually(
+        lambda: not [member for member in family if (now := procfs.stat(member.pid)) and not now.ended]
+    )
     assert not folder.exists()
 
 

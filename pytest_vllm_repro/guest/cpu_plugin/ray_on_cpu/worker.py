@@ -14,7 +14,7 @@ class RayCpuWorker(CPUWorker):  # type: ignore[misc]
 
 
 def _talk_through_gloo() -> None:
-    """Under Ray, CPU workers take it for granted that they share /dev/shm."""
+    """Make CPU workers use gloo. Under Ray they take it for granted that they share /dev/shm."""
     from vllm.distributed.device_communicators import cpu_communicator
 
     if hasattr(cpu_communicator.CpuCommunicator, "_all_group_ranks_share_shm_group_name"):

@@ -92,7 +92,7 @@ def _unset(call: Call) -> Ends:
 
 
 def _read(call: Call) -> Ends:
-    """`read` and its kin give variables values that are not known."""
+    """Follow `read` and its kin, which give variables values that are not known."""
     if call.name == "getopts" and len(call.args) == 2 and not call.state.arguments:
         assumed = {"the script's arguments"} if call.state.arguments is None else set()
         return Ends(failure=replace(call.state, assumed_unset=call.state.assumed_unset | assumed))
@@ -139,7 +139,7 @@ def _path_of(call: Call) -> Ends:
 
 
 def _find_program(call: Call) -> Ends:
-    """Whether the real host has the program is not known, but its name serves as its path."""
+    """Return whether the real host has the program is not known, but its name serves as its path."""
     return ending(call.state.printing("".join(call.operands[:1]) + "\n"), None)
 
 

@@ -62,7 +62,7 @@ def assignment_in(node: Node, expander: Expander) -> Assignment:
 
 
 def assign(state: State, assignment: Assignment, service: Service, *, export: bool | None = None) -> State:
-    """A variable that came from the environment stays exported."""
+    """Assign a variable. One that came from the environment stays exported."""
     is_inherited = (
         service.inherits_env and assignment.name in os.environ and assignment.name not in state.variables
     )
@@ -164,7 +164,7 @@ def service_for(call: Call) -> Service:
 
 
 def may_set_variables(call: Call) -> bool:
-    """Whether a command that is not followed names an engine's variable, or is a line of another language."""
+    """Return whether an unfollowed command names an engine's variable, or is in another language."""
     is_foreign = re.fullmatch(r"\[\w.*\]|[\w.-]+:|@\w+", call.name)
     words = [] if posixpath.basename(call.name) in _ONLY_READ else [call.name, *call.args]
     return bool(is_foreign) or any(map(ENGINE_VARIABLE.search, words))

@@ -57,7 +57,7 @@ def matches(text: str, pattern: Word) -> bool | None:
 
 
 def _file_test(test: str, path: str, service: Service) -> bool | None:
-    """The files beside the deployment are the real host's too. Any other path may differ there."""
+    """Decide a test of a file beside the deployment. Any other path may differ on the real host."""
     if not path:
         return False
     if (written := service.written_to(path)) is not None:

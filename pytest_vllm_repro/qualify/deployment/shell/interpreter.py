@@ -33,7 +33,7 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 def servers_in_script(
     text: str, name: str, service: Service, follow: Follow, path: str, arguments: Sequence[str] | None
 ) -> list[Service]:
-    """`name` is for messages, and `path` is `$0`. Arguments of None are ones that nobody has stated."""
+    """Return the servers that a script starts. `path` is `$0`, and arguments of None are not known."""
     variables = {name: Variable(value, True) for name, value in service.env.items()}
     variables |= dict.fromkeys(("0", "BASH_SOURCE"), Variable(path))
     state = State(
@@ -54,7 +54,7 @@ class _Interpreter:
         self._in_eval = False
 
     def run(self, node: Node, state: State | None, redirects: Sequence[Node] = ()) -> Ends:
-        """`redirects` belong to the last simple command of `node`."""
+        """Follow one statement. `redirects` belong to the last simple command of `node`."""
         if state is None:
             return Ends()
         with self._service.context.nested():

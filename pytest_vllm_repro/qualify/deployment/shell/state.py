@@ -51,7 +51,7 @@ class State:
     """The commands that were passed over."""
 
     def assign(self, name: str, value: Value, *, export: bool | None = None) -> "State":
-        """With `export` None, the variable stays as exported as it was."""
+        """Assign a variable. With `export` None, it stays as exported as it was."""
         was_exported = name in self.variables and self.variables[name].is_exported
         is_exported = (self.exports_all or was_exported) if export is None else export
         return replace(self, variables={**self.variables, name: Variable(value, is_exported)})
