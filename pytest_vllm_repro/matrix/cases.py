@@ -8,13 +8,13 @@ from packaging.specifiers import SpecifierSet
 
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.logs.cause import Cause, Frame
 from pytest_vllm_repro.matrix.columns import MatrixBuild
 from pytest_vllm_repro.matrix.pooling import ResultPool, Test
 from pytest_vllm_repro.records.record import BugRecord, short_name
 from pytest_vllm_repro.records.store import Stored
 from pytest_vllm_repro.support.text import is_specifier
 from pytest_vllm_repro.verdict.bug import bug_record, in_releases
+from pytest_vllm_repro.verdict.same_failure import cause_in
 from pytest_vllm_repro.verdict.symptoms import Crash, Symptom, symptom_from_json
 
 
@@ -76,8 +76,7 @@ def name_masks(pool: ResultPool) -> None:
     ]
     for result in pool.results:
         if found := result.sample.unexplained:
-            frames = tuple(Frame("", 0, frame.rpartition(" in ")[2]) for frame in found.get("frames", ()))
-            cause = Cause(found["exception"], found["message"], frames)
+            cause = cause_in(found)
             masks = (
                 case for case, symptom in crashes if case != result.test.case and symptom.matches_cause(cause)
             )

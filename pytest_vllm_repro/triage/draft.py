@@ -26,6 +26,7 @@ from pytest_vllm_repro.verdict.bug import Bug
 from pytest_vllm_repro.verdict.describing import gpu_fault_in, symptom_of, telling_line
 
 UNKNOWN_URL = "https://github.com/vllm-project/vllm/issues"
+DESCRIBE_THE_BUG = "Give the bug a title, the url of its report, and the releases that it affects."
 
 _DEPLOYMENT = re.compile(
     r"host|port|uds|env|cluster|model|served_model_name|ssl_\w+|root_path|download_dir|otlp_\w+|allowed_\w+"
@@ -72,6 +73,17 @@ def check_case_path(path: Path) -> None:
         raise BadInput(f"--new-case {path}: the file exists; choose another name or remove it")
 
 
+def case_id(path: Path) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", path.stem.removeprefix("test_").lower()).strip("-")
+
+
+def write_case(path: Path, source: str, *, overwrite: bool = False) -> None:
+    try:
+        write_text(path, source, must_be_new=not overwrite)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
+
+
 @dataclass(frozen=True)
 class Draft:
     cause: Cause
@@ -86,10 +98,7 @@ class Draft:
         remarks = [self.seen, *(f"TODO: {item}" for item in self.todo)]
         summary = "Drafted from a crash log by `vllm-repro triage`."
         source = case_source(self.bug, self.scenario, self.needs, summary, remarks)
-        try:
-            write_text(path, source, must_be_new=not overwrite)
-        except OSError as error:
-            raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
+        write_case(path, source, overwrite=overwrite)
 
 
 def draft_case(
@@ -97,10 +106,10 @@ def draft_case(
 ) -> Draft:
     """Draft a case. `source` is the model to make a miniature of, in place of the log's."""
     cause = _reproducible_cause(reading)
-    todo = ["Give the bug a title, the url of its report, and the releases that it affects."]
+    todo = [DESCRIBE_THE_BUG]
     scenario = _scenario(reading, cause, _model(reading, source, must_be_generated, todo), todo)
     bug = Bug(
-        id=re.sub(r"[^a-z0-9]+", "-", path.stem.removeprefix("test_").lower()).strip("-"),
+        id=case_id(path),
         title=one_line(f"{cause.exception}: {telling_line(cause)}".removesuffix(": "), 90),
         url=UNKNOWN_URL,
         symptom=gpu_fault_in(cause)

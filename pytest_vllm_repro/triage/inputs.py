@@ -20,6 +20,9 @@ from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.reading import read_json
 from pytest_vllm_repro.support.redact import learn_secrets_in, redact_data
 from pytest_vllm_repro.triage.github import issue_text
+from pytest_vllm_repro.verdict.faults import Fault, FaultKind
+from pytest_vllm_repro.verdict.judge import Judgement, Verdict
+from pytest_vllm_repro.verdict.same_failure import Signature, signature_of
 
 LARGEST_LOG = 1 << 30
 
@@ -71,11 +74,12 @@ def read_logs(name: str) -> list[Log]:
         )
     paths.sort(key=lambda path: path.stat().st_mtime, reverse=True)
     logs = [Log(read_file(str(path)), str(path), _recorded(path)) for path in paths]
-    distinct: dict[str, Log] = {}
+    distinct: dict[Signature, Log] = {}
     for log in sorted(logs, key=lambda log: log.reading.cause is None):
-        reading = log.reading
-        if failure := reading.cause or reading.survived or reading.finding or log.recorded:
-            distinct.setdefault(str(failure)[:200], log)
+        cause, said = log.reading.cause or log.reading.survived, log.reading.finding or log.recorded
+        if cause or said:
+            failure = Judgement(Verdict.FAILED, said, Fault(FaultKind.CRASH, "", cause=cause))
+            distinct.setdefault(signature_of(failure), log)
     return list(distinct.values()) or logs[:1]
 
 

@@ -43,13 +43,15 @@ def failure_fields(judgement: Judgement) -> dict[str, Any]:
 
 def fault_in(record: Record) -> Fault:
     """Return as much of the fault as a failed trial's record holds."""
-    cause = None
-    if stored := record["cause"]:
-        matches = (re.fullmatch(r"(.*):(\d+) in (.*)", frame) for frame in stored.get("frames", []))
-        frames = tuple(Frame(found[1], int(found[2]), found[3]) for found in matches if found)
-        cause = Cause(stored["exception"], stored["message"], frames)
+    cause = cause_in(record["cause"]) if record["cause"] else None
     kind = FaultKind(record.get("fault") or FaultKind.BODY)
     return Fault(kind, explanation(record), record.get("phase") or "serving", cause)
+
+
+def cause_in(stored: CauseRecord) -> Cause:
+    matches = (re.fullmatch(r"(.*):(\d+) in (.*)", frame) for frame in stored.get("frames", []))
+    frames = tuple(Frame(found[1], int(found[2]), found[3]) for found in matches if found)
+    return Cause(stored["exception"], stored["message"], frames)
 
 
 def cause_record(cause: Cause) -> CauseRecord:
