@@ -20,4 +20,4 @@ def test_the_marlin_bug_flips_between_two_releases(tmp_path):
     assert (bad["verdict"], good["verdict"], done.returncode) == ("reproduced", "clean", 0)
     assert "MKN = [256, 2880, 100544]" in bad["cause"]["message"]
     assert bad["hardware"]["label"] == good["hardware"]["label"] == "GB10 (sm_121, simulated)"
-    assert good["unrun_kernels"] == ["_C::gptq_marlin_repack", "_C::marlin_gemm"]
+    assert not good.get("unrun_kernels")

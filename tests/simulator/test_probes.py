@@ -126,9 +126,10 @@ def test_a_card_that_the_wheel_has_no_code_for(ask):
     assert ask(volta, "probes.py", "torch_values") == ({"torch_values": "no kernel image"}, [])
 
 
-def test_a_card_that_shares_the_hosts_memory_tells_nvml_no_size(ask):
-    assert ask(parse_simulated("gb10"), "vllm_probes.py", "nvml_memory")[0] == {
-        "nvml_memory": "not supported"
+def test_a_gb10_tells_nvml_no_size_and_multiplies_in_fp4(ask):
+    assert ask(parse_simulated("gb10"), "vllm_probes.py", "nvml_memory", "nvfp4")[0] == {
+        "nvml_memory": "not supported",
+        "nvfp4": [True, False],
     }
 
 
@@ -147,6 +148,7 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         "flashinfer_sampling": [[1, 3], [1, 2, 3], [1]],
         "flashinfer_attention": True,
         "operators_in_a_graph": [[2, 5]],
+        "nvfp4": None,
         "nvml_memory": 81920,
         "collectives": [[11, 22], [1, 2, 10, 20], [11], [10, 20], [10, 20], [40, 80]],
     }

@@ -124,6 +124,20 @@ def probe_operators_in_a_graph():
     return caches[0].abs().sum((2, 3)).nonzero().tolist()
 
 
+def probe_nvfp4():
+    """Whether the product is near the exact one, with swizzled scales and with plain ones."""
+    if torch.cuda.get_device_capability() < (10, 0):
+        return None
+    left, right, scale = random(5, 256).half(), random(128, 256).half(), torch.tensor([64.0]).cuda()
+    exact, (codes, scales) = left.float() @ right.float().T, operators.scaled_fp4_quant(left.cuda(), scale)
+    layouts = (operators.scaled_fp4_quant(right.cuda(), scale, is_swizzled) for is_swizzled in (True, False))
+    products = (
+        operators.cutlass_scaled_fp4_mm(codes, weights, scales, table, scale**-2, torch.half).cpu()
+        for weights, table in layouts
+    )
+    return [bool((product - exact).norm() < 0.16 * exact.norm()) for product in products]
+
+
 def probe_nvml_memory():
     import pynvml
 

@@ -27,7 +27,9 @@ def _weights(call: Arguments, scores: Tensor, chosen: Tensor) -> Tensor:
     return weights * (call.routed_scaling_factor or 1)
 
 
-def choose_experts(score: Callable[[Tensor], Tensor], call: Arguments) -> None:
+def choose_experts(
+    score: Callable[[Tensor], Tensor], call: Arguments, *, clears_padding: bool = False
+) -> None:
     call.may_lack(
         "bias renormalize routed_scaling_factor is_padding input_ids tid2eid bias_vl image_sentinel_lo"
     )
@@ -48,6 +50,7 @@ def choose_experts(score: Callable[[Tensor], Tensor], call: Arguments) -> None:
     call.topk_weights.copy_(_weights(call, scores, chosen))
     if call.is_padding is not None:
         chosen = chosen.masked_fill(call.is_padding[:tokens, None], -1)
+        call.topk_weights.masked_fill_((chosen < 0) & clears_padding, 0)
     call.topk_indices.copy_(chosen)
     call.token_expert_indices.copy_(torch.arange(count * tokens).view(count, tokens).T)
 
@@ -56,7 +59,9 @@ def choose_within_groups(call: Arguments) -> None:
     """Only the groups whose two best experts have the highest sums take part."""
     call.may_lack("is_padding")
     scores = call.scores.float().sigmoid() if call.scoring_func else call.scores.float()
-    groups = (scores + call.bias).nan_to_num(-torch.inf).unflatten(1, (call.n_group, -1))
+    groups = torch.where(call.scores.isfinite(), scores + call.bias, -torch.inf).unflatten(
+        1, (call.n_group, -1)
+    )
     best = _best(groups.topk(min(2, groups.shape[2])).values.sum(-1), call.topk_group)
     is_out = torch.ones(groups.shape[:2], dtype=torch.bool).scatter_(1, best, False)
     chosen = _best(groups.masked_fill(is_out[..., None], -torch.inf).flatten(1), call.topk)
@@ -206,14 +211,16 @@ def plan_batched_products(call: Arguments) -> None:
 
 
 OPERATORS: dict[str, Kernel] = {
-    **{
-        f"_moe_C::topk_{name}": Kernel(functools.partial(choose_experts, score), chooses=True)
-        for name, score in {
-            "softmax": lambda logits: logits.softmax(-1),
-            "sigmoid": torch.sigmoid,
-            "softplus_sqrt": lambda logits: functional.softplus(logits).sqrt(),
-        }.items()
-    },
+    "_moe_C::topk_softmax": Kernel(
+        functools.partial(choose_experts, lambda logits: logits.softmax(-1)), chooses=True
+    ),
+    "_moe_C::topk_sigmoid": Kernel(functools.partial(choose_experts, torch.sigmoid), chooses=True),
+    "_moe_C::topk_softplus_sqrt": Kernel(
+        functools.partial(
+            choose_experts, lambda logits: functional.softplus(logits).sqrt(), clears_padding=True
+        ),
+        chooses=True,
+    ),
     "_moe_C::grouped_topk": Kernel(choose_within_groups, chooses=True),
     "_moe_C::moe_align_block_size": Kernel(group_by_expert),
     "_moe_C::batched_moe_align_block_size": Kernel(group_batches),

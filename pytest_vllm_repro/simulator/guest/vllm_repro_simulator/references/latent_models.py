@@ -64,12 +64,16 @@ def insert_deepseek_keys(call: Arguments) -> None:
 
 
 def prepare_deepseek(call: Arguments) -> None:
-    call.may_lack("q q_in q_fp8 q_fp8_scale_inv")
+    call.may_lack("q q_in q_fp8 q_fp8_scale_inv is_q_interleaved")
     call.ignore("q_head_padded")
     insert_deepseek_keys(call)
-    queries = _deepseek_queries(call, call.q_in if call.q is None else call.q)
+    # Interleaved queries have the first 16 values of all heads, then the next 16, and so on.
+    queries, parts = call.q_in if call.q is None else call.q, 32 if call.is_q_interleaved else 1
+    tokens, heads, width = queries.shape
+    queries = queries.reshape(tokens, parts, heads, -1).transpose(1, 2).flatten(2)
     out = next(out for out in (call.returned, call.q_fp8, call.q) if out is not None)
-    queries = functional.pad(queries, (0, 0, 0, out.shape[1] - queries.shape[1]))
+    queries = functional.pad(_deepseek_queries(call, queries), (0, 0, 0, out.shape[1] - heads))
+    queries = queries.unflatten(2, (parts, width // parts)).transpose(1, 2).reshape(out.shape)
     out.copy_(_scaled(queries, call.q_fp8_scale_inv, out.dtype))
 
 

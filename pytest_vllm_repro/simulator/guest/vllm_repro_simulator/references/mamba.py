@@ -54,9 +54,8 @@ def selective_scan(call: Arguments) -> None:
     for row in range(len(call.u) if bounds is None else len(bounds) - 1):
         slots = [row] if tables is None else tables[row].view(-1).tolist()
         source = slots[0 if first_slots is None else first_slots[row]]
-        where, first, last = (
-            ((row,), 0, call.u.shape[-1]) if bounds is None else ((), *bounds[row : row + 2].tolist())
-        )
+        where = (row,) if bounds is None else ()
+        first, last = (0, call.u.shape[-1]) if bounds is None else bounds[row : row + 2].tolist()
         if (tables is not None and source == padding) or first == last:
             continue
         chunks = _chunks(call, row, last - first, slots)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ _MARLIN_ORDERS = {
     (4, True): (0, 4, 7, 2, 5, 6, 3, 1),
     (8, True): (0, 4, 7, 2, 5, 6, 1, 3),
 }
+_STRIP = 512
+"""The columns that are unpacked at once."""
 
 
 class _WeightType(NamedTuple):
@@ -81,7 +83,7 @@ class _Marlin:
         call.ignore("c_or_none workspace is_k_full is_full_k use_atomic_add use_fp32_reduce")
         self._type, self._shape = _WeightType.of(call.b_type_id), (call.size_k, call.size_n)
         optional = (call.global_scale, call.b_zeros_or_none, call.b_bias_or_none)
-        self._parts = [
+        self._parts: list[Any] = [
             part if part is not None and part.numel() else None
             for part in (call.b_q_weight, call.b_scales, call.g_idx_or_none, call.perm_or_none, *optional)
         ]
@@ -94,21 +96,34 @@ class _Marlin:
 
     def multiply(self, activations: Tensor, expert: int | slice = slice(None)) -> Tensor:
         words, scales, groups, order, global_scale, zeros, bias = (
-            part if part is None else torch.atleast_1d(part)[expert] for part in self._parts
+            torch.atleast_1d(part)[expert] if part is not None else part for part in self._parts
         )
-        codes = torch.empty(self._shape, dtype=torch.uint8)
+        depth, width = self._shape
+        words = words.view(depth // (32 if self._takes_bytes else 16), width, -1)
+        scales, product = self._scales(scales, global_scale), torch.zeros(len(activations), width)
+        if zeros is not None:
+            zeros = _transposed((unpacked if self._takes_bytes else _from_awq)(zeros, self._type.bits), 8, 8)
+        if groups is not None and order is not None:
+            activations, groups = activations[:, order], checked(groups, len(scales), "group")
+        else:
+            groups = slice(None)
+        for first in range(0, width, _STRIP):
+            strip = slice(first, first + _STRIP)
+            factors = scales[groups, None, strip]
+            # Dummy weights are often all zero, and as large as real ones.
+            if self._type.exponent_bits and not words[:, strip].count_nonzero() and factors.isfinite().all():
+                continue
+            weights = self._decoded(words[:, strip]).unflatten(0, (len(factors), -1))
+            if zeros is not None:
+                weights -= zeros[groups, None, strip]
+            product[:, strip] = activations @ weights.mul_(factors).flatten(0, 1)
+        return product if bias is None else product + _transposed(bias, 4, 4, 2)
+
+    def _decoded(self, words: Tensor) -> Tensor:
+        codes = torch.empty(self._shape[0], words.shape[1], dtype=torch.uint8)
         ordered = _in_marlin_order(codes, self._type.bits, self._takes_bytes)
         ordered.copy_(unpacked(words, self._type.bits).view(ordered.shape))
-        weights, scales = self._type.decode(codes), self._scales(scales, global_scale)
-        if groups is not None and order is not None:
-            activations, scales = activations[:, order], scales[checked(groups, len(scales), "group")]
-        grouped = weights.view(len(scales), -1, weights.shape[1])
-        if zeros is not None:
-            zeros = (unpacked if self._takes_bytes else _from_awq)(zeros, self._type.bits)
-            grouped -= _transposed(zeros, 8, 8)[:, None]
-        grouped *= scales[:, None]
-        product = activations @ weights
-        return product if bias is None else product + _transposed(bias, 4, 4, 2)
+        return self._type.decode(codes)
 
     def _scales(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
         # The kernel moves a narrow float's bits into a wide one, and the scales make up for the bias.

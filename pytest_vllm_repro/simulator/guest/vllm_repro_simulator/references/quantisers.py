@@ -170,11 +170,12 @@ def silu_of_each_expert(call: Arguments) -> None:
     for expert, count in enumerate(call.counts.tolist()):
         gate, values = call.input[expert, :count].chunk(2, -1)
         groups, peaks = _in_groups(functional.silu(gate.clamp(max=limit)) * values.clamp(-limit, limit), 128)
-        scales = peaks.clamp(min=1e-10) / largest(FP8)
-        scales = power_of_two_above(scales) if powers else scales
-        _store(call.y_q[expert, :count], groups / scales[..., None])
+        # This kernel rounds every step to 16 bits.
+        scales = peaks.bfloat16().clamp(min=1e-10) * torch.tensor([1 / largest(FP8)]).bfloat16()
+        scales = scales.log2().ceil().exp2() if powers else scales
+        _store(call.y_q[expert, :count], groups.bfloat16() * scales.reciprocal()[..., None])
         if out.dtype == torch.int32:
-            scales = functional.pad(to_e8m0(scales), (0, -scales.shape[1] % 4)).view(torch.int32)
+            scales = functional.pad(to_e8m0(scales.float()), (0, -scales.shape[1] % 4)).view(torch.int32)
         out[expert, :count] = scales
 
 
@@ -249,6 +250,7 @@ def experts_to_fp4(source: Source, call: Arguments) -> None:
             swizzle_into(out_scales[starts[expert] :], scales)
 
 
+_packing = functools.partial(Kernel, releases=KNOWN_RELEASES)
 OPERATORS: dict[str, Kernel] = {
     "_C::static_scaled_fp8_quant": Kernel(functools.partial(with_static_scale, _given)),
     "_C::rms_norm_static_fp8_quant": Kernel(functools.partial(with_static_scale, _norm)),
@@ -264,17 +266,12 @@ OPERATORS: dict[str, Kernel] = {
     "_C::per_token_group_quant_int8": Kernel(with_group_scales),
     "_C::static_scaled_int8_quant": Kernel(to_int8),
     "_C::dynamic_scaled_int8_quant": Kernel(to_int8_by_token),
-    **{
-        f"_C::{name}": Kernel(reference, releases=KNOWN_RELEASES)
-        for name, reference in {
-            "per_token_group_fp8_quant_packed": with_packed_exponents,
-            "persistent_masked_m_silu_mul_quant": silu_of_each_expert,
-            "scaled_fp4_quant": to_nvfp4,
-            "silu_and_mul_nvfp4_quant": silu_to_nvfp4,
-            "scaled_fp4_experts_quant": functools.partial(experts_to_fp4, _given),
-            "mxfp4_experts_quant": functools.partial(experts_to_fp4, _given),
-            "silu_and_mul_scaled_fp4_experts_quant": functools.partial(experts_to_fp4, _rounded_silu),
-            "silu_and_mul_mxfp4_experts_quant": functools.partial(experts_to_fp4, _rounded_silu),
-        }.items()
-    },
+    "_C::per_token_group_fp8_quant_packed": _packing(with_packed_exponents),
+    "_C::persistent_masked_m_silu_mul_quant": _packing(silu_of_each_expert),
+    "_C::scaled_fp4_quant": _packing(to_nvfp4),
+    "_C::silu_and_mul_nvfp4_quant": _packing(silu_to_nvfp4),
+    "_C::scaled_fp4_experts_quant": _packing(functools.partial(experts_to_fp4, _given)),
+    "_C::mxfp4_experts_quant": _packing(functools.partial(experts_to_fp4, _given)),
+    "_C::silu_and_mul_scaled_fp4_experts_quant": _packing(functools.partial(experts_to_fp4, _rounded_silu)),
+    "_C::silu_and_mul_mxfp4_experts_quant": _packing(functools.partial(experts_to_fp4, _rounded_silu)),
 }
