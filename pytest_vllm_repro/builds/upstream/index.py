@@ -14,7 +14,7 @@ from pytest_vllm_repro.builds.upstream import web
 from pytest_vllm_repro.builds.upstream.wheel import Wheel, wheel_at
 from pytest_vllm_repro.support.times import iso
 
-_PYPI = "https://pypi.org/simple"
+PYPI = "https://pypi.org/simple"
 SETTING = "UV_DEFAULT_INDEX"
 
 
@@ -37,7 +37,7 @@ def pip_default_index() -> str | None:
 def list_wheels(package: str) -> list[Wheel]:
     """From the first index that has the package, as uv would. Raises Unreachable."""
     extra = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
-    default = uv_default_index() or pip_default_index() or _PYPI
+    default = uv_default_index() or pip_default_index() or PYPI
     for index in [*map(_without_name, extra), *_uv_configuration()[1], default]:
         page = f"{Path(index).as_uri() if index.startswith('/') else index.rstrip('/')}/{package}/"
         if (reply := web.fetch(page, SETTING)) is not None:
