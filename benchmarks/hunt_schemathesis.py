@@ -101,7 +101,7 @@ def main(options, scratch):
     ):
         prober.serve(Launch(plain()))
         document, schema, causes = prober.engine.get("/openapi.json").json(), scratch / "openapi.json", {}
-        paths = {path: each for path, each in document["paths"].items() if INFERENCE_ROUTES.fullmatch(path)}
+        paths = {path: route for path, route in document["paths"].items() if INFERENCE_ROUTES.fullmatch(path)}
         schema.write_text(json.dumps(document | {"paths": paths}))
         with relay_for(prober, causes) as relay:
             relay.timeout = 1

@@ -186,7 +186,7 @@ def against_itself(folder, name, options, resources, watch):
         if name in ("template", "flag"):
             qualification.speed_seconds = 0
         answer = qualification.run([]).to_json()
-        found = {each["kind"] for each in answer["differences"]}
+        found = {difference["kind"] for difference in answer["differences"]}
         right += (answer["safe"], found) == ((False, {PLANTS[name][0]}) if name in PLANTS else (True, set()))
         report(f"{name} {number}", answer, watch)
     print(f"{name}: right in {right} of {options.runs}", flush=True)
@@ -196,7 +196,9 @@ def report(label, answer, watch):
     [hardware] = answer["hardware"]
     speed = hardware["speed"]
     loss = "{loss:.0%} ({least_loss:.0%} to {most_loss:.0%})".format(**speed["changes"][0]) if speed else "-"
-    harm = [each["summary"] for each in answer["differences"] if each["breaks"]] + hardware["obstacles"]
+    harm = [difference["summary"] for difference in answer["differences"] if difference["breaks"]] + hardware[
+        "obstacles"
+    ]
     print(
         f"{label}: safe={answer['safe']}, {watch.lap()}, "
         f"throughput lost {loss} in {speed['rounds'] if speed else 0} rounds, {harm}",

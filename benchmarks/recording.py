@@ -52,7 +52,7 @@ def seconds_per_token(client):
 def compare(title, measure, direct, recorded, rounds):
     pairs = []
     for number in range(-2, rounds):  # The first two warm up.
-        seconds = {each: measure(each) for each in (direct, recorded)[:: 1 if number % 2 else -1]}
+        seconds = {url: measure(url) for url in (direct, recorded)[:: 1 if number % 2 else -1]}
         pairs += [(seconds[direct], seconds[recorded])] * (number >= 0)
     costs = [after / before - 1 for before, after in pairs]
     chance = random.Random(0)

@@ -92,7 +92,9 @@ def main():
     arguments = parser.parse_args()
     if not (arguments.folder / "labels.json").is_file():
         parser.error(f"{arguments.folder} has no labels.json")
-    exports = {name: lambda text, each=each: each(text.splitlines()) for name, each in EXPORTS.items()}
+    exports = {
+        name: lambda text, export=export: export(text.splitlines()) for name, export in EXPORTS.items()
+    }
     forms = MANGLES if arguments.mangled else exports if arguments.exports else {}
     right, total = Counter(), Counter()
     for label in json.loads((arguments.folder / "labels.json").read_bytes()):

@@ -45,7 +45,7 @@ def main(options):
     cold_seconds, cold = timed("cold", targets, options)
     differing = [key for key in cold if warm[key]["verdict"] != cold[key]["verdict"]]
     for key, record in cold.items():
-        sides = "  ".join(f"{each['seconds']:5.1f} s {each['verdict']:10}" for each in (record, warm[key]))
+        sides = "  ".join(f"{side['seconds']:5.1f} s {side['verdict']:10}" for side in (record, warm[key]))
         print(sides, *key)
     print(
         f"warm took {warm_seconds / cold_seconds:.0%} of cold (target: 20%); {len(differing)} verdicts differ"

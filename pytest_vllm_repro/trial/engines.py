@@ -26,6 +26,8 @@ Devices = Sequence[Device] | None
 
 
 class TrialEngines:
+    joins_users_ray = False
+
     def __init__(self, launcher: Launcher, deadlines: Deadlines, spare: PrivateCluster | None = None) -> None:
         self.launcher = launcher
         self.deadlines = deadlines

@@ -13,7 +13,6 @@ from pytest_vllm_repro.support.text import shorten
 from pytest_vllm_repro.support.times import iso
 from pytest_vllm_repro.trial.evidence.capture import learn_secrets_sent
 from pytest_vllm_repro.trial.evidence.folder import ENGINE_LOG, command_line, write_evidence
-from pytest_vllm_repro.trial.pools.ray import RemoteEngines
 from pytest_vllm_repro.trial.result import Result
 from pytest_vllm_repro.trial.trial import WARM_ATTEMPT, Trial
 from pytest_vllm_repro.verdict.bug import bug_record
@@ -131,7 +130,7 @@ def _notes(trial: Trial) -> list[str]:
     notes = list(trial.installed.notes) if trial.installed else []
     if trial.opened:
         notes += [*trial.opened.notes, *trial.opened.launcher.lease.notes]
-        if ignored := ignored_variables(joins_ray=isinstance(trial.opened, RemoteEngines)):
+        if ignored := ignored_variables(joins_ray=trial.opened.joins_users_ray):
             notes.append(f"not passed on from the caller's environment: {', '.join(ignored)}")
     notes += trial.simulator_report.notes
     return list(dict.fromkeys(notes))

@@ -69,7 +69,7 @@ def test_a_kept_connection_is_read_the_same_however_its_bytes_are_cut(size):
         for feed, data in ((tap.from_client, request), (tap.from_engine, reply)):
             for at in range(0, len(data), size):
                 feed(data[at : at + size])
-    seen = [(each.method, each.path, each.body, each.outcome) for each in recording.exchanges()]
+    seen = [(sent.method, sent.path, sent.body, sent.outcome) for sent in recording.exchanges()]
     assert seen == [
         ("HEAD", "/a", b"", 200),
         ("POST", "/b?c", b"\xff\0", 400),
@@ -111,7 +111,7 @@ def test_a_client_that_has_closed_its_sending_half_gets_its_reply(ends, relay):
     engine.sendall(reply := b"HTTP/1.1 500 Oh\r\nContent-Length: 0\r\n\r\n")
     engine.close()
     assert read(client, 999) == reply
-    assert [(each.status, each.closed_by) for each in relay.recording.exchanges()] == [(500, None)]
+    assert [(sent.status, sent.closed_by) for sent in relay.recording.exchanges()] == [(500, None)]
 
 
 @pytest.mark.parametrize(

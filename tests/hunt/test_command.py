@@ -42,7 +42,7 @@ def only_list(*options):
 def test_an_interrupted_hunt_resumes_and_its_cases_reproduce(standin, tmp_path):
     build = f"--vllm={standin()}"
     answer, _ = hunt_until("KeyError", build)
-    assert "found" in [each["state"] for each in answer["left_out"]]
+    assert "found" in [finding["state"] for finding in answer["left_out"]]
 
     answer, said = hunt_until("round ", build)
     crash, error = answer["findings"]
@@ -56,13 +56,13 @@ def test_an_interrupted_hunt_resumes_and_its_cases_reproduce(standin, tmp_path):
 
     merged = only_list("--out=merged", "--merge=findings")
     assert merged.returncode == 1
-    assert [each["id"] for each in json.loads(merged.stdout)["findings"]] == [crash["id"], error["id"]]
+    assert [finding["id"] for finding in json.loads(merged.stdout)["findings"]] == [crash["id"], error["id"]]
 
 
 def test_since_keeps_only_what_the_older_build_lacks(standin):
     answer, _ = hunt_until("round ", f"--vllm={standin()}", f"--since={standin('0.21.0+cpu')}")
-    assert [each["kind"] for each in answer["findings"]] == ["crash"]
-    assert [each["state"] for each in answer["left_out"]] == ["in the older build"]
+    assert [finding["kind"] for finding in answer["findings"]] == ["crash"]
+    assert [finding["state"] for finding in answer["left_out"]] == ["in the older build"]
 
 
 @pytest.mark.parametrize("content", ["", "{", '{"id": "../outside"}'])

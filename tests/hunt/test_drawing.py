@@ -34,8 +34,8 @@ API = OpenApi(
 
 def sent(seed):
     requests = Requests(API, seed)
-    singles = [requests.request([each]) for each in requests.variations]
-    in_fields = [place for place, each in enumerate(requests.variations) if each.field]
+    singles = [requests.request([variation]) for variation in requests.variations]
+    in_fields = [place for place, variation in enumerate(requests.variations) if variation.field]
     return singles + requests.mixtures(in_fields, 30, str(seed))
 
 
@@ -77,8 +77,8 @@ def test_options_are_only_switches_choices_and_numbers_that_the_build_accepts(mo
 def test_every_option_is_tried_once_beside_others():
     options = [{f"flag_{flag}": value} for flag in range(7) for value in range(2)]
     setups = combinations(options, "seed")
-    assert sorted(each for setup in setups for each in setup.items()) == [
-        (*each.items(),)[0] for each in options
+    assert sorted(option for setup in setups for option in setup.items()) == [
+        (*option.items(),)[0] for option in options
     ]
     assert len(setups) < len(options) / 2
 

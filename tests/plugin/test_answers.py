@@ -115,7 +115,7 @@ def test_needs_a_fixture(vllm_serve, tmp_path):
     assert set(ran.verdicts.values()) == {"reproduced"}
     plain = ran.evidence("test_plain[wrong text]")
     assert "tmp_path" not in (plain / "replay" / "test.py").read_text()
-    assert [replay(plain, with_httpx(standin, each)).returncode for each in (OLD, NEW)] == [1, 0]
+    assert [replay(plain, with_httpx(standin, version)).returncode for version in (OLD, NEW)] == [1, 0]
     for name, lack in (("test_needs_pytest", "pytest.approx"), ("test_needs_a_fixture", "tmp_path")):
         replayed = replay(ran.evidence(name), with_httpx(standin, OLD))
         assert (replayed.returncode, lack in replayed.stdout) == (2, True), replayed.stdout

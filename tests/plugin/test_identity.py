@@ -38,7 +38,8 @@ def test_the_digest_follows_the_helpers_that_a_test_uses(tmp_path, word, changes
         for name, source in FILES.items():
             (tmp_path / folder / name).write_text(source.replace(word, replacement))
     before, after = (
-        source_digest(tmp_path / each / "test_it.py", "test_a", ["served"]) for each in ("before", "after")
+        source_digest(tmp_path / folder / "test_it.py", "test_a", ["served"])
+        for folder in ("before", "after")
     )
     assert (before != after) is changes
 
@@ -54,7 +55,7 @@ def test_files_of_one_name_are_told_apart_and_others_keep_their_ids(pytester, ow
         pytester.makepyfile(**{path: "def test_x(vllm_serve): ..."})
     shipped = shipped_cases_dir() / "test_blank_bad_word.py"
     pytester.runpytest_subprocess("--import-mode=importlib", f"--rootdir={pytester.path}", "a", "b", shipped)
-    folders = {each["test"]: each["folder"] for each in read_results(pytester.path / "vllm-results")}
+    folders = {record["test"]: record["folder"] for record in read_results(pytester.path / "vllm-results")}
     assert {test: folder for test, folder in folders.items() if folder} == {
         "a/test_smoke.py::test_x": "a",
         "b/test_smoke.py::test_x": "b",
@@ -79,6 +80,6 @@ def test_files_of_one_name_are_told_apart_and_others_keep_their_ids(pytester, ow
 def test_namesakes_get_a_row_each(tmp_path, runs, rows):
     plain = record("clean") | {"role": "plain", "case": None}
     records = [plain | {"test": test, "folder": folder, "digest": digest} for test, folder, digest in runs]
-    matrix = build_matrix(Stored(each, tmp_path) for each in records)
+    matrix = build_matrix(Stored(record, tmp_path) for record in records)
     assert [row.id for row in matrix.rows] == rows
     assert sum(result.trials for result in matrix.pool.results) == len(runs)

@@ -136,9 +136,9 @@ def test_expect_overrides_affects_and_junit_names_the_verdict(run_cases, pyteste
     ran = run_cases(source, "--junitxml=junit.xml")
     ran.result.assert_outcomes(failed=1, passed=1)
     assert list(ran.verdicts) == ["test_one[crash]", "test_one[\\xe9]"]
-    properties = [each.attrib for each in ElementTree.parse(pytester.path / "junit.xml").iter("property")]
-    assert [each["value"] for each in properties if each["name"] == "verdict"] == ["reproduced", "clean"]
-    assert {"build", "hardware"} <= {each["name"] for each in properties}
+    properties = [found.attrib for found in ElementTree.parse(pytester.path / "junit.xml").iter("property")]
+    assert [found["value"] for found in properties if found["name"] == "verdict"] == ["reproduced", "clean"]
+    assert {"build", "hardware"} <= {found["name"] for found in properties}
 
 
 def test_xdist_writes_one_file_and_blocks_a_test_whose_worker_died(run_cases):

@@ -99,7 +99,7 @@ def test_a_bare_script_is_run_drafted_and_bisected(pytester, standin, own_host):
     result.stdout.fnmatch_lines(["*KeyError*"])
     (pytester.path / "conftest.py").unlink()
     result = pytester.run(*COMMAND, "run", "cases/test_new.py", f"--vllm={old}", f"--vllm={new}", "--json")
-    assert [each["verdict"] for each in json.loads(result.stdout.str())] == ["reproduced", "clean"]
+    assert [record["verdict"] for record in json.loads(result.stdout.str())] == ["reproduced", "clean"]
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,8 @@ def test_a_removed_flag_and_a_crash_are_both_found_and_bisected(qualify, command
     assert (crash["kind"], crash["checks"]) == ("crash", ["request_1"])
     assert (tmp_path / "report.md").read_text().startswith("**NOT SAFE")
     assert "request_1" in (tmp_path / "page.html").read_text()
-    written = [each for each in tmp_path.rglob("*") if each.is_file() and not each.is_relative_to(new)]
-    assert not any(b"s3cret" in each.read_bytes() for each in written)
+    written = [path for path in tmp_path.rglob("*") if path.is_file() and not path.is_relative_to(new)]
+    assert not any(b"s3cret" in path.read_bytes() for path in written)
     bisected = command(*shlex.split(crash["bisect"])[1:], "--vllm-cold")
     assert bisected.returncode == 0, bisected.stderr
     assert "KeyError" in bisected.stdout
@@ -68,7 +68,7 @@ def test_a_removed_entry_module_is_found(command, tmp_path):
     line = f"python3 -m vllm.entrypoints.openai.api_server --model {tmp_path}"
     quick = ["--no-known-bugs", "--speed-seconds=0", "--vllm-cold", "--json"]
     answer = json.loads(command("qualify", line, "--from", old, "--to", new, *quick).stdout)
-    assert (answer["safe"], [each["kind"] for each in answer["differences"]]) == (False, ["command"])
+    assert (answer["safe"], [found["kind"] for found in answer["differences"]]) == (False, ["command"])
 
 
 def test_a_reference_that_does_not_start_is_no_fair_trial(qualify, standin):
@@ -89,7 +89,7 @@ def test_a_crash_of_the_reference_is_not_this_builds(run_cases, standin):
         """,
         builds=["0.21.0+cpu"],
     )
-    assert [(each["verdict"], each["fault"]) for each in ran.records] == [
+    assert [(record["verdict"], record["fault"]) for record in ran.records] == [
         ("clean", None),
         ("failed", "changed"),
         ("blocked", "interference"),

@@ -21,7 +21,7 @@ SURE, TIE = {"a": -0.1, "b": -3.0}, {"a": -0.7, "b": -0.8}
 
 def reply(*steps, request=GREEDY, status=200, finish="stop", message=None, **fields):
     """Each step is the logprobs of the likeliest tokens, of which the first was picked."""
-    tops = [[{"token": token, "logprob": each} for token, each in step.items()] for step in steps]
+    tops = [[{"token": token, "logprob": logprob} for token, logprob in step.items()] for step in steps]
     choice = {
         "message": message or {"content": "".join(top[0]["token"] for top in tops)},
         "logprobs": {"content": [top[0] | {"top_logprobs": top} for top in tops]},
@@ -67,11 +67,13 @@ def vectors(*vector):
     ],
 )
 def test_only_what_rounding_cannot_explain_is_harm(old, new, harm):
-    assert [each.kind for each in reply_differences(new, old) if each.breaks] == harm
+    assert [found.kind for found in reply_differences(new, old) if found.breaks] == harm
 
 
 def test_a_near_tie_needs_the_logprob_of_a_second_token():
-    assert [each.kind for each in reply_differences(reply({"b": -0.1}), reply({"a": -0.1}))] == ["undecided"]
+    assert [found.kind for found in reply_differences(reply({"b": -0.1}), reply({"a": -0.1}))] == [
+        "undecided"
+    ]
 
 
 def test_a_stream_is_joined_and_must_end():
@@ -110,7 +112,7 @@ def test_changed_defaults_are_read_from_the_log():
     assert not list(changed_defaults(old, log(4096, "99,000", "FLASH_ATTN backend")))
     assert defaults_in("[utils.py:1]   attention |   4 | FLASH_ATTN    | layers")["kernels"] == old["kernels"]
     changed = changed_defaults(old, log(2048, "80,000", "FLASHINFER attention backend"))
-    assert [(each.summary, each.breaks) for _, each in changed] == [
+    assert [(found.summary, found.breaks) for _, found in changed] == [
         ("context: 4096 became 2048", True),
         ("KV cache capacity: 100,000 became 80,000", False),
         ("kernels: FLASH_ATTN became FLASHINFER", False),

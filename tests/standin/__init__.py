@@ -59,7 +59,7 @@ class Ran:
     results: Path
 
     def __getitem__(self, name):
-        [record] = [each for each in self.records if each["test"].partition("::")[2] == name]
+        [record] = [found for found in self.records if found["test"].partition("::")[2] == name]
         return record
 
     def evidence(self, name):

@@ -108,6 +108,8 @@ class RayPool(DevicePool):
 
 
 class RemoteEngines(TrialEngines):
+    joins_users_ray = True
+
     def __init__(self, launcher: Launcher, deadlines: Deadlines, booking: Booking) -> None:
         super().__init__(launcher, deadlines)
         self._booking = booking
