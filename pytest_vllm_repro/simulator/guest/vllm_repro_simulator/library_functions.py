@@ -12,8 +12,9 @@ import torch
 
 from .card import context_error, native, report, report_unrun
 from .references.contract import Arguments, NoValues, Reference
-from .stream import Mode, Work, current_stream, launch_only, raise_device_error, submit
+from .stream import Mode, Work, current_stream, raise_device_error, submit
 from .tensors import Operand, as_launched, hide_from_dynamo, operands_in, tensors_in
+from .torch_operators import launch_for_shapes
 
 
 class Function(NamedTuple):
@@ -31,7 +32,7 @@ def after_launch(original: Any, function: Function, name: str = "") -> Callable[
     defaults = _defaults(original)
 
     def compute(*args: Any, **kwargs: Any) -> Any:
-        result, launched = launch_only(original, args, kwargs)
+        result, launched = launch_for_shapes(original, args, kwargs)
         if launched:
             _submit(
                 name or original.__name__, function, {**dict(zip(defaults, args)), **kwargs}, defaults, result

@@ -228,9 +228,14 @@ def _allocate(operator: _Operator, launcher: Callable[..., Any], args: Any, kwar
         args, other = list(args), tensors_in(*args, *kwargs.values())[0]
         for place in places:
             args[place] = torch.ones((), dtype=torch.result_type(other, args[place]), device=CPU)
+    return launch_for_shapes(launcher, args, kwargs)[0]
+
+
+def launch_for_shapes(launcher: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, bool]:
+    """Like `launch_only`, and the torch operators that the launcher calls only allocate too."""
     was_nested, _thread.wants_only_shapes = _thread.wants_only_shapes, True
     try:
-        return launch_only(launcher, args, kwargs, shapes=True)[0]
+        return launch_only(launcher, args, kwargs, shapes=True)
     finally:
         _thread.wants_only_shapes = was_nested
 
