@@ -115,7 +115,9 @@ if __name__ == "__main__":
         Target(parse_spec(options.cpu), None),
         Target(parse_spec(options.cuda, simulated=True), parse_simulated(options.card)),
     ]
-    with contextlib.closing(SessionResources(Settings(Path("vllm-results")), print)) as shared:
+    with contextlib.closing(
+        SessionResources(Settings(Path("vllm-results"), start_timeout=3600), print)
+    ) as shared:
         if options.measure == "speed":
             speed(shared, pair, options.rounds)
         elif options.measure == "graphs":
