@@ -95,9 +95,8 @@ class _Marlin:
             self.activations *= call.a_scales.view(-1, 1)
 
     def multiply(self, activations: Tensor, expert: int | slice = slice(None)) -> Tensor:
-        words, scales, groups, order, global_scale, zeros, bias = (
-            torch.atleast_1d(part)[expert] if part is not None else part for part in self._parts
-        )
+        parts: list[Any] = [part if part is None else torch.atleast_1d(part)[expert] for part in self._parts]
+        words, scales, groups, order, global_scale, zeros, bias = parts
         depth, width = self._shape
         words = words.view(depth // (32 if self._takes_bytes else 16), width, -1)
         scales, product = self._scales(scales, global_scale), torch.zeros(len(activations), width)
