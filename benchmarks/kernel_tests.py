@@ -22,9 +22,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import httpx
-
-from pytest_vllm_repro.builds.upstream import index, web
+from pytest_vllm_repro.builds.upstream.index import download_sources
 
 PACKAGES = ("pytest==8.4.2", "pytest-asyncio", "tblib")
 OFFLINE = {
@@ -34,17 +32,6 @@ OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 NOT_COUNTED = ("skipped", "missing package")
-
-
-def download(release, folder):
-    name = f"vllm-{release}.tar.gz"
-    page = f"{(index.uv_default_index() or index.pip_default_index() or index.PYPI).rstrip('/')}/vllm/"
-    reply = web.fetch(page, index.SETTING)
-    urls = [file["url"] for file in web.listed_files(reply, page) if name in file["url"]] if reply else []
-    if not urls:
-        sys.exit(f"The package index has no {name}. Name another release, or give the file with --source.")
-    (folder / name).write_bytes(httpx.get(urls[0], follow_redirects=True).raise_for_status().content)
-    return folder / name
 
 
 def unpack_tests(archive, folder):
@@ -97,7 +84,7 @@ def main():
     options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        unpack_tests(options.source or download(options.release, folder), folder)
+        unpack_tests(options.source or download_sources(options.release, folder), folder)
         print_summary(options, run_sample(options, folder, options.outcomes or folder / "outcomes.jsonl"))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from pytest_vllm_repro.bisection.clone import NEEDS_A_COMPILER, Clone
 from pytest_vllm_repro.builds.install import check_spec
 from pytest_vllm_repro.builds.spec import Kind, Spec
 from pytest_vllm_repro.builds.upstream.commit_range import commits_between
@@ -42,6 +43,8 @@ class BuildRange:
         self._coarse = set(candidates) if has_commits else set()
         self._deepened: set[tuple[Candidate, Candidate]] = set()
         self._replaced: dict[Candidate, list[Candidate]] = {}
+        self._cloned: set[tuple[Candidate, Candidate]] = set()
+        self._from_clone: set[Candidate] = set()
 
     def candidates_with_replaced(self) -> list[Candidate]:
         """Return the candidates, and the undecided releases whose place commits have taken."""
@@ -62,11 +65,11 @@ class BuildRange:
         cherry-picks, so that commit is tried like any other when the search comes near it.
         """
         old, new = self.candidates[before], self.candidates[after]
+        self._deepened.add((old, new))
         commits = [
             Candidate.at(commit, simulated=old.spec.simulated)
             for commit in commits_between(old.spec, new.spec)
         ]
-        self._deepened.add((old, new))
         if len(commits) == 1 and not (old.commit or new.commit):
             self.note = "Both releases come from one release branch, whose commits have no wheels."
             return
@@ -74,6 +77,26 @@ class BuildRange:
         if inner := [candidate for candidate in commits if candidate.label not in present]:
             self._replaced[new] = self.candidates[before + 1 : after]
             self.candidates[before + 1 : after] = inner
+
+    def can_use_clone(self, before: int, after: int) -> bool:
+        pair = (self.candidates[before], self.candidates[after])
+        return not self._from_clone.intersection(self.candidates[before : after + 1]) and (
+            pair not in self._cloned
+        )
+
+    def use_clone(self, clone: Clone, before: int, after: int) -> dict[str, str]:
+        """Put a clone's commits between two wheels in the line. Return why some cannot run, by label."""
+        old, new = self.candidates[before], self.candidates[after]
+        self._cloned.add((old, new))
+        commits = clone.between(old.spec, new.spec)
+        inner = [Candidate(spec or commit.spec, commit) for commit, spec in commits]
+        self._from_clone.update(inner)
+        self._replaced[new] = [
+            skipped for skipped in self.candidates[before + 1 : after] if not skipped.commit
+        ]
+        self.candidates[before + 1 : after] = inner
+        self.note = "The clone's commits ran as their Python over a wheel with the same compiled sources."
+        return {commit.hash: NEEDS_A_COMPILER for commit, spec in commits if spec is None}
 
 
 def plan_range(specs: Sequence[Spec]) -> BuildRange:

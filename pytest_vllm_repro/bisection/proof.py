@@ -1,7 +1,8 @@
 """Proof that a patch fixes a bug: reproduced on the base build, and clean on the patched one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from pytest_vllm_repro.bisection.belief import Tally
 from pytest_vllm_repro.bisection.report import percent
@@ -70,6 +71,17 @@ def prove(
                 True, f"{summary} ({percent(boundary.confidence)} confidence).", history, boundary.confidence
             )
     return Proof(False, f"The budget of {count(max_trials, 'trial')} is spent. Raise --max-trials.", history)
+
+
+def with_controls(proof: Proof, controls: Sequence[Record]) -> Proof:
+    """A patch that breaks a control has traded one bug for another."""
+    for control in controls:
+        if control["verdict"] not in ("clean", "skipped"):
+            broken = f"But its control {control['test']} is not clean ({proof.history.outcome(control)})."
+            return replace(proof, verified=False, summary=f"{proof.summary} {broken}")
+    verdicts = Counter(control["verdict"] for control in controls)
+    tally = " and ".join(f"{number} {verdict}" for verdict, number in sorted(verdicts.items()))
+    return replace(proof, summary=f"{proof.summary} Controls: {tally}.") if controls else proof
 
 
 def _hits(build: Spec, tally: Tally) -> str:

@@ -110,10 +110,14 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]
 
 
 def _name(build: Data) -> str:
+    if in_clone := re.search(r"@([0-9a-f]{10})[0-9a-f]{30} over ", build["spec"]):
+        return _code(in_clone[1])
     return _code(build["spec"][:10] if re.fullmatch(r"[0-9a-f]{40}", build["spec"]) else build["spec"])
 
 
 def _full_name(build: Data) -> str:
+    if edit := build.get("edit"):
+        return f"{_name(build)}, on the wheel of {_code(edit['wheel'])}"
     version = build["version"]
     return _name(build) + (f", version {_code(version)}" if version and version not in build["spec"] else "")
 

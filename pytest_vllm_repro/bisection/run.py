@@ -6,6 +6,7 @@ from math import ceil, log, log2
 
 from pytest_vllm_repro.bisection.belief import Tally
 from pytest_vllm_repro.bisection.build_range import BuildRange, Candidate
+from pytest_vllm_repro.bisection.clone import Clone
 from pytest_vllm_repro.bisection.ends import check_ends, explain_ends
 from pytest_vllm_repro.bisection.installs import Installs
 from pytest_vllm_repro.bisection.resume import ResumeFile
@@ -14,6 +15,7 @@ from pytest_vllm_repro.bisection.trial_history import TrialHistory
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.builds.upstream.nightly import has_wheel
+from pytest_vllm_repro.builds.upstream.web import Unreachable
 from pytest_vllm_repro.records.record import Record
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.text import count
@@ -33,6 +35,7 @@ class SearchLimits:
     flaky: bool = False
     warm: bool | None = None  # None: on CPU builds and simulated cards
     prefetch: bool = True
+    clone: Clone | None = None  # for the commits that have no wheel
 
 
 class BisectRun:
@@ -97,6 +100,9 @@ class BisectRun:
             if self.build_range.can_deepen(boundary.before, boundary.after):
                 self._deepen(boundary)
                 return True
+            if self.limits.clone and self.build_range.can_use_clone(boundary.before, boundary.after):
+                self.missing |= self.build_range.use_clone(self.limits.clone, boundary.before, boundary.after)
+                return True
             if self._cold_contradicts(boundary):
                 self._go_cold()
                 return True
@@ -146,7 +152,8 @@ class BisectRun:
             self._go_cold()
 
     def _exists(self, build: Candidate) -> bool:
-        if build.commit and build.label not in self._has_wheel and not self._installs.is_ready(build.spec):
+        is_unknown = not build.spec.is_edit and build.label not in self._has_wheel
+        if build.commit and is_unknown and not self._installs.is_ready(build.spec):
             if has_wheel(build.commit.hash, build.spec.variant):
                 self._has_wheel.add(build.label)
             else:
@@ -174,6 +181,10 @@ class BisectRun:
         self._say(f"The {boundary.direction} lies between {before.name} and {after.name}. Listing commits.")
         try:
             self.build_range.deepen(boundary.before, boundary.after)
+        except Unreachable as error:
+            if not self.limits.clone:
+                raise
+            self.notes.append(f"Only the clone's commits were searched. {error}")
         except BadInput as error:
             raise Blocked(f"The commits between them cannot be listed. {error}") from error
 

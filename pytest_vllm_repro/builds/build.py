@@ -6,6 +6,7 @@ import os
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from packaging.version import Version
 
@@ -47,6 +48,19 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """How a checkout or a patch lies over a wheel."""
+
+    PATCH_FILE: ClassVar[str] = "edit.patch"
+
+    wheel_id: str
+    wheel: str
+    site: Path  # holds the edited `vllm` package, and the edit as a patch
+    untested: str | None  # a sentence on the changes that only a compiler could bring in
+    outside: str | None  # a sentence on a patch's files that are not part of the wheel
+
+
+@dataclass(frozen=True)
 class Build:
     """Times are ISO 8601 in UTC."""
 
@@ -73,10 +87,26 @@ class Build:
     dependencies_as_of: str | None = None
     managed: bool = False  # ours, so engines may write bytecode into it
     image: Image | None = None  # then `python` is a path inside it
+    edit: Edit | None = None
 
     @property
     def site_packages(self) -> Path:
         return self.python.parents[1] / "lib" / f"python{self.python_version}" / "site-packages"
+
+    @property
+    def vllm_site(self) -> Path:
+        """The folder that holds the `vllm` package which engines import."""
+        return self.edit.site if self.edit else self.site_packages
+
+    @property
+    def wheel_id(self) -> str:
+        """Edits of one wheel share the caches that are keyed by what is compiled."""
+        return self.edit.wheel_id if self.edit else self.id
+
+    def install_files(self) -> dict[str, str]:
+        """Return the files that `install_script` needs beside it, by name."""
+        patch = {Edit.PATCH_FILE: (self.edit.site / Edit.PATCH_FILE).read_text("utf-8")} if self.edit else {}
+        return {"requirements.txt": self.requirements(), **patch}
 
     def requirements(self) -> str:
         """Every package, pinned: the `requirements.txt` that `install_script` reads."""
@@ -101,6 +131,18 @@ class Build:
                 f"mkdir -p {path}",
                 f"printf '%s\\n' {shlex.join(metadata.splitlines())} > {path}/METADATA",
             ]
+        if self.edit:
+            site = f'"$VENV"/lib/python{self.python_version}/site-packages'
+            patch = f'"$(dirname "$0")/{Edit.PATCH_FILE}"'
+            checksum = hashlib.sha256(self.install_files()[Edit.PATCH_FILE].encode()).hexdigest()
+            redacted = f"Cannot tell: {Edit.PATCH_FILE} was redacted. Set PYTHON to a build with the edit."
+            lines += [
+                f'sha256sum <{patch} | grep -q {checksum} || {{ echo "{redacted}" >&2; exit 2; }}',
+                'if [ ! -e "$VENV/edited" ]; then',
+                f"  [ ! -s {patch} ] || git -C {site} --git-dir=/dev/null apply --whitespace=nowarn <{patch}",
+                '  touch "$VENV/edited"',
+                "fi",
+            ]
         if "LD_PRELOAD" in self.env:
             lines.append('export LD_PRELOAD="$VENV/lib/libiomp5.so${LD_PRELOAD:+:$LD_PRELOAD}"')
         return "\n".join(lines) + "\n"
@@ -117,6 +159,7 @@ class Build:
             "committed": self.committed,
             "published": self.published,
             **({"image": image} if image else {}),
+            **({"edit": {"wheel": self.edit.wheel, "untested": self.edit.untested}} if self.edit else {}),
         }
 
 

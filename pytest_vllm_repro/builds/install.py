@@ -18,6 +18,8 @@ from pytest_vllm_repro.builds.cache.entry import (
     writing_to_cache,
 )
 from pytest_vllm_repro.builds.cache.installed import entries_of, request_of
+from pytest_vllm_repro.builds.edits.nearest import nearest_wheel
+from pytest_vllm_repro.builds.edits.overlay import edited_build
 from pytest_vllm_repro.builds.existing import existing_build
 from pytest_vllm_repro.builds.image import image_build
 from pytest_vllm_repro.builds.installer.environment import borrow_bytecode, make_environment
@@ -51,6 +53,9 @@ def ensure_build(spec: Spec, progress: Progress) -> Build:
     with writing_to_cache(spec.label):
         if spec.kind in (Kind.AMBIENT, Kind.INTERPRETER):
             build = existing_build(spec, progress)
+        elif spec.is_edit:
+            wheel = ensure_build(replace(spec.base or nearest_wheel(spec), python=spec.python), progress)
+            build = edited_build(spec, wheel, progress)
         else:
             install = image_build if spec.kind is Kind.IMAGE else _managed_build
             build = install(spec, lambda text: progress(f"{spec.label}: {text}"))
@@ -64,7 +69,9 @@ def check_spec(spec: Spec) -> None:
     Any other trouble blocks that build later.
     """
     with contextlib.suppress(Blocked, OSError):
-        if spec.kind in _RESOLVERS and not entries_of(spec):
+        if spec.is_edit:
+            check_spec(spec.base or nearest_wheel(spec))
+        elif spec.kind in _RESOLVERS and not entries_of(spec):
             _RESOLVERS[spec.kind](spec)
         elif spec.simulated and spec.kind in (Kind.AMBIENT, Kind.INTERPRETER):
             found = describe(Path(spec.target or sys.executable), managed=False)

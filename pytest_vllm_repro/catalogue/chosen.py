@@ -43,6 +43,12 @@ class ChosenTest:
             )
         return records[0]
 
+    def run_controls(self, spec: Spec) -> list[Record]:
+        """Run the controls of its bug that are in its file, even if CASE named only the trigger."""
+        tests = find_tests(self.test.target.partition("::")[0]).tests if self.test.case else []
+        targets = [test.target for test in tests if (test.case, test.role) == (self.test.case, "control")]
+        return run_tests(targets, [spec.text], results=self.results, options=self.options) if targets else []
+
     def unmet(self, ends: Sequence[Spec]) -> str | None:
         found = self.inventory()
         for spec in () if self.option("--vllm-ray") else ends:

@@ -8,12 +8,13 @@ import typer
 
 from pytest_vllm_repro.bisection.answer import describe
 from pytest_vllm_repro.bisection.build_range import check_order, plan_range
+from pytest_vllm_repro.bisection.clone import Clone
 from pytest_vllm_repro.bisection.installs import Installs
 from pytest_vllm_repro.bisection.report import render
 from pytest_vllm_repro.bisection.resume import ResumeFile
 from pytest_vllm_repro.bisection.run import BisectRun, SearchLimits
 from pytest_vllm_repro.builds.build import digest
-from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.builds.spec import Kind, parse_spec
 from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.support.errors import BadInput
@@ -37,6 +38,10 @@ def bisect(
         bool | None,
         typer.Option("--vllm-warm/--vllm-cold", help="The default is warm, but cold on real GPUs."),
     ] = None,
+    clone_folder: Annotated[
+        Path | None,
+        typer.Option("--clone", metavar="DIR", help="A clone of vLLM, for the commits that have no wheel."),
+    ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Count no earlier trial.")] = False,
     results: shared.Results = Path("vllm-results"),
     start_timeout: shared.StartTimeout = None,
@@ -52,6 +57,10 @@ def bisect(
     host = shared.simulated_host(simulate)
     specs = [parse_spec(text, simulated=host is not None) for text in builds]
     check_order(specs)
+    if clone := Clone(clone_folder) if clone_folder else None:
+        for spec in specs:
+            if spec.kind is not Kind.NIGHTLY:
+                clone.find(spec)
     with shared.stopping_on_signals("Interrupted. Run the same command, without --fresh, to resume."):
         options = shared.pytest_options(start_timeout, hang_timeout, ray, pytest_option, host)
         chosen = choose_test(case, (specs[0], specs[-1]), results, options, host)
@@ -59,7 +68,7 @@ def bisect(
         resume = _open_resume_file(chosen, fresh)
         bisect_run = BisectRun(
             build_range,
-            SearchLimits(confidence, max_trials, flaky, warm, prefetch),
+            SearchLimits(confidence, max_trials, flaky, warm, prefetch, clone),
             resume=resume,
             installs=Installs(resume, cap_bytes=max_disk * 2**30, say=say),
             run_trial=chosen.run,
@@ -72,6 +81,7 @@ def bisect(
         # The test's own name, and not CASE, which may be a private path.
         command = ["vllm-repro", "bisect", chosen.test.test if "/" in case else case]
         command += [spec.label for spec in specs]
+        command += [f"--clone={clone_folder.absolute().name}"] if clone_folder else []
         if host:
             command.append(f"--vllm-simulate={Path(host.label).name}")
         print(render(answer, shlex.join(command)))

@@ -1,15 +1,16 @@
 """`vllm-repro verify`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from pytest_vllm_repro.bisection.answer import trials_of
-from pytest_vllm_repro.bisection.proof import prove
+from pytest_vllm_repro.bisection.proof import prove, with_controls
 from pytest_vllm_repro.bisection.run import SearchLimits
-from pytest_vllm_repro.builds.install import check_spec
-from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.builds.install import check_spec, ensure_build
+from pytest_vllm_repro.builds.spec import is_patch, parse_spec
 from pytest_vllm_repro.catalogue.chosen import choose_test
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.records.record import CAVEAT
@@ -20,7 +21,9 @@ from pytest_vllm_repro.support.output import emit_json, say
 def verify(
     case: shared.Case,
     base: Annotated[str, typer.Argument(metavar="BASE", help="A build that has the bug.")],
-    patched: Annotated[str, typer.Argument(metavar="PATCHED", help="The build with the fix.")],
+    patched: Annotated[
+        str, typer.Argument(metavar="PATCHED", help="A patch for BASE, or a build with the fix.")
+    ],
     confidence: shared.Confidence = SearchLimits.confidence,
     max_trials: shared.MaxTrials = SearchLimits.max_trials,
     flaky: shared.Flaky = False,
@@ -32,8 +35,9 @@ def verify(
     pytest_option: shared.PytestOptions = None,
     as_json: shared.AsJson = False,
 ) -> None:
-    """Prove a fix: exits 0 only when the bug is reproduced on BASE and PATCHED is clean."""
+    """Prove a fix: exits 0 only when the bug is reproduced on BASE and PATCHED and its controls are clean."""
     host = shared.simulated_host(simulate)
+    patched = f"{patched} over {base}" if is_patch(patched) else patched
     specs = parse_spec(base, simulated=host is not None), parse_spec(patched, simulated=host is not None)
     if specs[0].label == specs[1].label:
         raise BadInput(
@@ -44,9 +48,17 @@ def verify(
         chosen = choose_test(case, specs, results, options, host)
         for spec in specs:
             check_spec(spec)
+        # A patch that does not apply is refused before the first trial.
+        edit = ensure_build(specs[1], say).edit if specs[1].is_edit else None
         proof = prove(
             *specs, confidence=confidence, max_trials=max_trials, flaky=flaky, run_trial=chosen.run, say=say
         )
+        controls = chosen.run_controls(specs[1]) if proof.verified else []
+    proof = with_controls(proof, controls)
+    if edit and edit.untested:
+        proof = replace(proof, verified=False, summary=f"{proof.summary} {edit.untested}")
+    if edit and edit.outside:
+        proof = replace(proof, summary=f"{proof.summary} {edit.outside}")
     card = proof.history.simulated_hardware
     summary = f"{proof.summary} The trials ran on {card}. {CAVEAT}" if card else proof.summary
     if as_json:
@@ -61,6 +73,7 @@ def verify(
                 "confidence": proof.confidence,
                 "base": tried[0],
                 "patched": tried[1],
+                "controls": {control["test"]: control["verdict"] for control in controls},
             }
         )
     else:

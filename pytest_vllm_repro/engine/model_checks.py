@@ -91,7 +91,7 @@ def _require_known(config: dict[str, Any], build: Build) -> None:
         "model_type": rf'\b{re.escape(config["model_type"])}["=]',
     }
     for field, patterns in _TABLES.items():
-        tables = [[*build.site_packages.glob(pattern)] for pattern in patterns]
+        tables = [[*build.vllm_site.glob(patterns[0])], [*build.site_packages.glob(patterns[1])]]
         text = "".join(path.read_text("utf-8") for files in tables for path in files)
         if config.get(field) and all(tables) and not re.search(wanted[field], text):
             raise UnknownModel(

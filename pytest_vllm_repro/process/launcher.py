@@ -161,7 +161,8 @@ class Launcher:
         if self.extras:
             host["PYTHONPATH"] = str(self.extras)
         # One build must not load what another compiled, nor a real card what was measured on a simulated one.
-        compiled = cache_dir() / "engine-cache" / (self.build.id + ("-simulated" if self.simulation else ""))
+        kind = "-simulated" if self.simulation else ""
+        compiled = cache_dir() / "engine-cache" / f"{self.build.wheel_id}{kind}"
         toolkit = toolkit_env(self.build, compiled)
         if image := self.build.image:
             wanted = merge(
@@ -170,6 +171,9 @@ class Launcher:
             return container_environment(image, compiled, self.lease.devices, wanted)
         # Inductor's default lies in TMPDIR, where each engine would compile its sampler afresh.
         own_cache = {"VLLM_CACHE_ROOT": str(compiled), "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor")}
+        if self.build.edit:
+            # vLLM's own cache is not keyed by all the code that shapes it.
+            own_cache["VLLM_CACHE_ROOT"] = str(self.build.edit.site.with_name(f"compiled{kind}"))
         if not self.keeps_compiled:
             host["VLLM_CACHE_ROOT"] = str(self.folder / "compiled")
         return merge(own_cache, inherited_environment(), self.build.env, host, toolkit, command.env)

@@ -230,7 +230,7 @@ def default_check(name: str) -> str:
 
 def _lacks(build: Build, module: str) -> bool:
     """Return whether the build's files lack the module. The checks cannot tell, as they run `vllm serve`."""
-    modules = build.image.entry_modules if build.image else entry_modules(build.site_packages / "vllm")
+    modules = build.image.entry_modules if build.image else entry_modules(build.vllm_site / "vllm")
     return bool(modules) and module not in modules
 
 

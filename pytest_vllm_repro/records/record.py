@@ -23,6 +23,11 @@ class ImageRecord(TypedDict):
     env: dict[str, str]  # its own VLLM_* settings
 
 
+class EditRecord(TypedDict):
+    wheel: str  # the build whose compiled parts a checkout or a patch ran on
+    untested: str | None  # a sentence on the changes that only a compiler could bring in
+
+
 class BuildRecord(TypedDict):
     id: str | None  # null when the test ended before the build was installed
     spec: str
@@ -33,6 +38,7 @@ class BuildRecord(TypedDict):
     committed: NotRequired[str | None]  # UTC time of the commit
     published: NotRequired[str | None]  # UTC time of the upload
     image: NotRequired[ImageRecord]
+    edit: NotRequired[EditRecord]
 
 
 class HardwareRecord(TypedDict):

@@ -37,7 +37,7 @@ def c_compiler() -> str:
 
 def simulator_env(build: Build, progress: Callable[[str], None]) -> dict[str, str]:
     # What was compiled or tuned on a simulated card must never reach a real one.
-    caches = cache_dir() / "engine-cache" / f"{build.id}-simulated"
+    caches = cache_dir() / "engine-cache" / f"{build.wheel_id}-simulated"
     return library_env(build.python, caches, lambda: progress(f"{build.spec.label}: compiling the simulator"))
 
 

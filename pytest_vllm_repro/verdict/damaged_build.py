@@ -31,7 +31,7 @@ def damage_behind(judgement: Judgement, build: Build) -> str | None:
     fix = f"Delete {build.python.parents[2]}, and it is installed afresh." if build.managed else "Repair it."
     if lost := _first_lost(build):
         return f"The build {build.spec.label} is damaged: {lost} is gone. {fix}"
-    if lacks_a_file and fault.phase == "start":
+    if lacks_a_file and fault.phase == "start" and not build.edit:
         try:
             check_import(
                 build.python, f"The build {build.spec.label} is damaged, and", build.env, managed=False

@@ -92,6 +92,8 @@ def is_installed(spec: Spec) -> bool:
     """Whether it can run without an install. Uses no network, so `nightly` may have moved on since."""
     if spec.kind in (Kind.AMBIENT, Kind.INTERPRETER):
         return True
+    if spec.base:
+        return is_installed(spec.base)
     return any((manifest := entry.read()) and manifest.imports for entry in entries_of(spec))
 
 

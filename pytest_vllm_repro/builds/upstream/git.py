@@ -17,6 +17,9 @@ from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.paths import cache_dir
 from pytest_vllm_repro.support.times import iso
 
+# With this, git treats a folder as plain files even if a repository lies above it.
+NO_REPOSITORY = f"--git-dir={os.devnull}"
+
 _TIMEOUT = 600
 # Set inside hooks and `git bisect run`, where they would point git at the user's repository.
 _LOCATIONS = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY)")

@@ -35,14 +35,30 @@ def pip_default_index() -> str | None:
 
 
 def list_wheels(package: str) -> list[Wheel]:
-    """From the first index that has the package, as uv would. Raises Unreachable."""
+    """Raises Unreachable."""
+    return list(filter(None, map(_wheel, _list_files(package))))
+
+
+def download_sources(release: str, folder: Path) -> Path:
+    """Save vLLM's source distribution of a release in the folder. Raises Unreachable."""
+    name = f"vllm-{release}.tar.gz"
+    url = next((file["url"] for file in _list_files("vllm") if web.last_segment(file["url"]) == name), None)
+    reply = web.fetch(url, SETTING) if url else None
+    if reply is None:
+        raise web.Unreachable(f"The package index has no {name}. Name another release.")
+    (folder / name).write_bytes(reply.content)
+    return folder / name
+
+
+def _list_files(package: str) -> list[dict[str, Any]]:
+    """Return the files of the first index that has the package, as uv would."""
     extra = f"{os.environ.get('UV_INDEX', '')} {os.environ.get('UV_EXTRA_INDEX_URL', '')}".split()
     default = uv_default_index() or pip_default_index() or PYPI
     for index in [*map(_without_name, extra), *_uv_configuration()[1], default]:
         page = f"{Path(index).as_uri() if index.startswith('/') else index.rstrip('/')}/{package}/"
         if (reply := web.fetch(page, SETTING)) is not None:
             try:
-                return list(filter(None, map(_wheel, web.listed_files(reply, page))))
+                return [file | {"upload-time": _uploaded(file)} for file in web.listed_files(reply, page)]
             except (ValueError, LookupError, TypeError):
                 raise web.Unreachable(
                     f"The index's page for {package} is malformed. Check the index that {SETTING} names."
@@ -50,10 +66,13 @@ def list_wheels(package: str) -> list[Wheel]:
     return []
 
 
+def _uploaded(file: dict[str, Any]) -> str | None:
+    return iso(datetime.fromisoformat(file["upload-time"])) if file.get("upload-time") else None
+
+
 def _wheel(file: dict[str, Any]) -> Wheel | None:
-    uploaded = file.get("upload-time") and iso(datetime.fromisoformat(file["upload-time"]))
     yanked = file.get("yanked") not in (None, False)  # In HTML the mark may be empty.
-    return wheel_at(file["url"], uploaded or None, file.get("requires-python") or "", yanked)
+    return wheel_at(file["url"], file["upload-time"], file.get("requires-python") or "", yanked)
 
 
 def _without_name(index: str) -> str:

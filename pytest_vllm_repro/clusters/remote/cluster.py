@@ -164,7 +164,7 @@ class RemoteCluster(Cluster):
 
     def _prepare(self) -> dict[str, str]:
         copy_plugin(PLACEMENT_PLUGIN, self.folder / "placement")
-        if alias := self._launcher.build.env.get("PYTHONPATH"):
+        if (alias := self._launcher.build.env.get("PYTHONPATH")) and not self._launcher.build.edit:
             shutil.copytree(alias, self.folder / "alias")
         if self.plugin is None:
             return {}
@@ -200,6 +200,8 @@ class RemoteCluster(Cluster):
         launcher, prefix = self._launcher, Path(python).parent.parent
         extras = {"PYTHONPATH": str(launcher.extras)} if launcher.extras and node is self.members[0] else {}
         own = {"PYTHONPATH": str(self.folder / "alias"), "TMPDIR": str(self.folder)}
+        if launcher.build.edit and python == str(launcher.build.python):  # Other nodes install the edit.
+            own["PYTHONPATH"] = launcher.build.env["PYTHONPATH"]
         if "LD_PRELOAD" in launcher.build.env:
             own["LD_PRELOAD"] = str(prefix / "lib" / "libiomp5.so")
         env = merge(ALWAYS, extras, self._env, _network(node), own, {"PATH": str(prefix / "bin")})

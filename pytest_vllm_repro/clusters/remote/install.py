@@ -55,7 +55,7 @@ class Installer:
             if node.machine != platform.machine():
                 raise RayCallError(f"it is {node.machine}, and the build is for {platform.machine()}")
             self._progress(f"{build.spec.label}: installing it on Ray node {node.ip}")
-            texts = {"requirements.txt": build.requirements(), "install.sh": install_script(build, node)}
+            texts = {**build.install_files(), "install.sh": install_script(build, node)}
             files = {str(self._folder / "uv"): find_uv_bin(), **wheels}
             for file, text in texts.items():
                 (self._folder / file).write_text(text)
@@ -84,6 +84,10 @@ class Installer:
     def _find_own(self, node: Node) -> str:
         """Find the user's own environment on a node. It is never installed, so it must match already."""
         build = self._launcher.build
+        if build.edit:
+            raise Blocked(
+                f"{build.spec.label} cannot be copied to other nodes. Put it over a release instead."
+            )
         if self._launcher.packages:
             raise Blocked(
                 f"{', '.join(self._launcher.packages)} cannot be added to {build.spec.label} on other nodes; "

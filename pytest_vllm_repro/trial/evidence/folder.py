@@ -46,7 +46,8 @@ def write_evidence(folder: Path, trial: Trial) -> None:
         write_json(
             folder / "build.json", build.to_json() | {"notes": build.notes, "packages": build.packages}
         )
-        write_text(folder / "requirements.txt", build.requirements())
+        for name, text in build.install_files().items():
+            write_text(folder / name, text)
     if trial.opened:
         _write_engines(folder, trial, trial.opened)
 
