@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from pytest_vllm_repro.records.record import CAVEAT
-from pytest_vllm_repro.support.text import count, one_line
+from pytest_vllm_repro.support.text import code_span, count, one_line
 
 Data = Mapping[str, Any]
 
@@ -17,7 +17,7 @@ def render(answer: Data, command: str) -> str:
     sections = (_headline, _commits, _undecided, _trials, _dependencies)
     blocks = ["\n".join(section(answer)) for section in sections]
     blocks += [one_line(note) for note in answer["notes"]]
-    blocks.append(f"Found with {_code(command)} (pytest-vllm-repro).")
+    blocks.append(f"Found with {code_span(command)} (pytest-vllm-repro).")
     return "\n\n".join(filter(None, blocks))
 
 
@@ -29,7 +29,7 @@ def percent(confidence: float) -> str:
 def _headline(answer: Data) -> Iterator[str]:
     broke = answer["direction"] == "break"
     before, after = answer["before"], answer["after"]
-    what = f"{_code(answer['case'] or answer['test'])} {'broke' if broke else 'was fixed'}"
+    what = f"{code_span(answer['case'] or answer['test'])} {'broke' if broke else 'was fixed'}"
     exact = answer["commits"] and not answer["undecided"] and not before.get("release")
     where = f"in {_name(after)}" if exact else f"between {_name(before)} and {_name(after)}"
     if answer["simulated"]:
@@ -38,14 +38,14 @@ def _headline(answer: Data) -> Iterator[str]:
         yield f"### {what} {where}"
     yield ""
     if answer["stopped"]:
-        yield f"**This bisect is not finished.** {_code(one_line(answer['stopped'], 300))}"
+        yield f"**This bisect is not finished.** {code_span(one_line(answer['stopped'], 300))}"
         yield ""
     yield f"- Last {'good' if broke else 'bad'}: {_full_name(before)}"
     yield f"- First {'bad' if broke else 'good'}: {_full_name(after)}"
     if answer["compare"]:
         yield f"- Compare: {answer['compare']}"
-    yield f"- Symptom: {_code(one_line(answer['symptom'], 400))}"
-    yield f"- Test: {_code(answer['test'])} on {_code(answer['hardware']['label'])}"
+    yield f"- Symptom: {code_span(one_line(answer['symptom'], 400))}"
+    yield f"- Test: {code_span(answer['test'])} on {code_span(answer['hardware']['label'])}"
     yield (
         f"- Confidence: {percent(answer['confidence'])}; "
         f"the bug showed in {answer['hit_rate']:.0%} of the trials of builds that have it"
@@ -60,7 +60,7 @@ def _commits(answer: Data) -> Iterator[str]:
     yield ""
     for commit in commits:
         link = f"[{commit['hash'][:10]}]({commit['url']})"
-        yield " ".join(filter(None, ("-", link, _code(commit["subject"]), commit["pull_request"])))
+        yield " ".join(filter(None, ("-", link, code_span(commit["subject"]), commit["pull_request"])))
 
 
 def _undecided(answer: Data) -> Iterator[str]:
@@ -73,7 +73,7 @@ def _undecided(answer: Data) -> Iterator[str]:
         listed = (
             ", ".join(names) if len(names) <= 5 else f"{len(names)} builds from {names[0]} to {names[-1]}"
         )
-        yield f"- {listed}: {_code(reason)}"
+        yield f"- {listed}: {code_span(reason)}"
 
 
 def _reason(build: Data) -> str:
@@ -86,7 +86,7 @@ def _trials(answer: Data) -> Iterator[str]:
     rows = []
     for tried in answer["trials"]:
         hits = f"{tried['hits']} of {tried['trials']}" + (f" ({tried['warm']} warm)" if tried["warm"] else "")
-        verdict = _code(_reason(tried)) if tried["reason"] else tried["verdict"]
+        verdict = code_span(_reason(tried)) if tried["reason"] else tried["verdict"]
         rows.append((_name(tried["build"]), hits if tried["trials"] else "", verdict))
     yield from _table(("Build", "Hits", "Verdict"), rows)
 
@@ -100,7 +100,9 @@ def _dependencies(answer: Data) -> Iterator[str]:
     else:
         yield from ("**Dependencies that also changed**", "")
         columns = ("name", "before", "after")
-        rows = [[_code(package[key]) if package[key] else "none" for key in columns] for package in changed]
+        rows = [
+            [code_span(package[key]) if package[key] else "none" for key in columns] for package in changed
+        ]
         yield from _table(("Package", "Before", "After"), rows)
 
 
@@ -111,19 +113,14 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]
 
 def _name(build: Data) -> str:
     if in_clone := re.search(r"@([0-9a-f]{10})[0-9a-f]{30} over ", build["spec"]):
-        return _code(in_clone[1])
-    return _code(build["spec"][:10] if re.fullmatch(r"[0-9a-f]{40}", build["spec"]) else build["spec"])
+        return code_span(in_clone[1])
+    return code_span(build["spec"][:10] if re.fullmatch(r"[0-9a-f]{40}", build["spec"]) else build["spec"])
 
 
 def _full_name(build: Data) -> str:
     if edit := build.get("edit"):
-        return f"{_name(build)}, on the wheel of {_code(edit['wheel'])}"
+        return f"{_name(build)}, on the wheel of {code_span(edit['wheel'])}"
     version = build["version"]
-    return _name(build) + (f", version {_code(version)}" if version and version not in build["spec"] else "")
-
-
-def _code(text: str) -> str:
-    """Return a code span, in which no commit subject or log line can act as markup or mention anyone."""
-    text = one_line(text)
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+    return _name(build) + (
+        f", version {code_span(version)}" if version and version not in build["spec"] else ""
+    )

@@ -10,9 +10,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import digest
+from pytest_vllm_repro.catalogue.chosen import ChosenTest
 from pytest_vllm_repro.records.record import Record, is_simulated
 from pytest_vllm_repro.records.store import read_records
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.paths import replace_file
 from pytest_vllm_repro.support.reading import read_json
 
@@ -79,3 +81,20 @@ class ResumeFile:
             return SavedState(**read_json(self._path))
         except (OSError, ValueError, TypeError):
             return SavedState()
+
+
+def resume_file_for(chosen: ChosenTest, *, fresh: bool) -> ResumeFile:
+    labels = sorted({device.label for device in chosen.inventory().devices})
+    host = chosen.simulated
+    # A card file can change under its name.
+    figures = [host.describe_to_simulator()] if host else []
+    return ResumeFile(
+        chosen.results,
+        test=chosen.test.test,
+        case=chosen.test.case,
+        setup=digest(chosen.test.digest, chosen.options, labels, *figures),
+        hardware=None if chosen.option("--vllm-ray") else {"cpu", *labels},
+        fresh=fresh,
+        warn=say,
+        card=host.label if host else None,
+    )

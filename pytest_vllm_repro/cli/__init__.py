@@ -23,7 +23,7 @@ def _triage(log: str, *, as_json: bool) -> None:
     from pytest_vllm_repro.triage.inputs import read_logs
 
     try:
-        answer = TriageAnswer(read_logs(log))
+        answer = TriageAnswer(read_logs(log), named=log)
         if as_json:
             emit_json(answer.to_json())
         else:

@@ -11,11 +11,10 @@ from pytest_vllm_repro.bisection.build_range import check_order, plan_range
 from pytest_vllm_repro.bisection.clone import Clone
 from pytest_vllm_repro.bisection.installs import Installs
 from pytest_vllm_repro.bisection.report import render
-from pytest_vllm_repro.bisection.resume import ResumeFile
+from pytest_vllm_repro.bisection.resume import resume_file_for
 from pytest_vllm_repro.bisection.run import BisectRun, SearchLimits
-from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.spec import Kind, parse_spec
-from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
+from pytest_vllm_repro.catalogue.chosen import choose_test
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.output import emit_json, say
@@ -65,7 +64,7 @@ def bisect(
         options = shared.pytest_options(start_timeout, hang_timeout, ray, pytest_option, host)
         chosen = choose_test(case, (specs[0], specs[-1]), results, options, host)
         build_range = plan_range(specs)
-        resume = _open_resume_file(chosen, fresh)
+        resume = resume_file_for(chosen, fresh=fresh)
         bisect_run = BisectRun(
             build_range,
             SearchLimits(confidence, max_trials, flaky, warm, prefetch, clone),
@@ -88,20 +87,3 @@ def bisect(
     if bisect_run.stopped:
         say(f"{bisect_run.stopped}\nRun the same command to go on.")
         raise typer.Exit(1)
-
-
-def _open_resume_file(chosen: ChosenTest, fresh: bool) -> ResumeFile:
-    labels = sorted({device.label for device in chosen.inventory().devices})
-    host = chosen.simulated
-    # A card file can change under its name.
-    figures = [host.describe_to_simulator()] if host else []
-    return ResumeFile(
-        chosen.results,
-        test=chosen.test.test,
-        case=chosen.test.case,
-        setup=digest(chosen.test.digest, chosen.options, labels, *figures),
-        hardware=None if chosen.option("--vllm-ray") else {"cpu", *labels},
-        fresh=fresh,
-        warn=say,
-        card=host.label if host else None,
-    )

@@ -1,6 +1,5 @@
 """`vllm-repro triage`: from a log to its root cause, the known bugs that it matches and the next step."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -9,14 +8,12 @@ import typer
 
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.cli.reduce import new_folder, reduction_json, reduction_text
-from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.reader import Reading
-from pytest_vllm_repro.records.record import CAVEAT, Record, explanation, hardware_label, is_simulated
+from pytest_vllm_repro.records.record import Record, explanation, hardware_label, is_simulated
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.support.output import emit_json, say, show
-from pytest_vllm_repro.support.redact import redact
-from pytest_vllm_repro.support.text import one_line
+from pytest_vllm_repro.support.output import emit_json, say, show, write_text
 from pytest_vllm_repro.triage.answer import TriageAnswer
+from pytest_vllm_repro.triage.conclusion import comment, conclusion_lines
 from pytest_vllm_repro.triage.draft import check_case_path, draft_case
 from pytest_vllm_repro.triage.inputs import read_logs
 from pytest_vllm_repro.triage.reproduce import Reproducer, Reproduction
@@ -24,7 +21,7 @@ from pytest_vllm_repro.triage.setting import setting_for
 
 _REDUCE_SECONDS = 1800
 _DRAFT = "test_from_log.py"
-_ON_THE_NEWEST = {"reproduced": "still has it", "clean": "does not show it"}
+_COMMENT = "comment.md"
 
 
 def triage(
@@ -45,11 +42,11 @@ def triage(
     ] = None,
     as_json: shared.AsJson = False,
     reproduce: Annotated[
-        bool, typer.Option("--reproduce", help="Draft a case, run it, reduce it and try the newest release.")
+        bool, typer.Option("--reproduce", help="Draft a case, run it, reduce it and try other releases.")
     ] = False,
     model: Annotated[
         str | None,
-        typer.Option(metavar="SOURCE", help="The model to make a miniature of: hub name, folder or config."),
+        typer.Option(metavar="SOURCE", help="The model in place of the log's: hub name, folder or config."),
     ] = None,
     vllm: Annotated[
         str | None, typer.Option(metavar="SPEC", help="With --reproduce: this build, not the log's.")
@@ -60,7 +57,9 @@ def triage(
     ] = None,
     budget: Annotated[
         int | None,
-        typer.Option(min=0, metavar="SECONDS", help="With --reproduce: time for reducing; 0 skips it."),
+        typer.Option(
+            min=0, metavar="SECONDS", help="With --reproduce: time to reduce, and again to try releases."
+        ),
     ] = None,
     start_timeout: shared.StartTimeout = None,
 ) -> None:
@@ -75,7 +74,7 @@ def triage(
     if len(logs) > 1 and (reproduce or new_case):
         names = "".join(f"\n  {log.found_at}" for log in logs)
         raise BadInput(f"{file} holds {len(logs)} different failures. Name the log of one:{names}")
-    answer = TriageAnswer(logs, cases or ())
+    answer = TriageAnswer(logs, cases or (), None if reproduce else file)
     report = answer.to_json()
     if not as_json:
         show(str(answer))
@@ -83,15 +82,23 @@ def triage(
     if reproduce:
         reading, seconds = logs[0].reading, _REDUCE_SECONDS if budget is None else budget
         with shared.stopping_on_signals("Interrupted."):
-            draft = draft_case(reading, new_case or Path(_DRAFT), model, must_be_generated=True)
+            # A report that gives no case is refused before anything is looked up or made.
+            cause = draft_case(reading, new_case or Path(_DRAFT), model, must_be_generated=True).cause
             setting = setting_for(reading, vllm, shared.simulated_host(simulate))
             folder = new_folder(out, "reproduced")
             options = partial(shared.pytest_options, start_timeout, None, None, None)
-            found = Reproducer(setting, folder, options).run(draft, new_case or folder / _DRAFT, seconds)
+            found = Reproducer(setting, folder, options).run(
+                reading, model, new_case or folder / _DRAFT, seconds
+            )
         report["reproduction"] = _reproduction_json(found)
         reproduced = found.record["verdict"] == "reproduced"
+        lines = [*(reduction_text(found.reduction) if found.reduction else []), ""]
+        lines += conclusion_lines(found, cause)
+        if reproduced:
+            write_text(folder / _COMMENT, comment(found))
+            lines += ["", f"A comment for the report is in {folder / _COMMENT}."]
         if not as_json:
-            show("\n".join(_reproduction_text(found, draft.cause)))
+            show("\n".join(lines))
     if as_json:
         emit_json(report)
     if new_case and not reproduce:
@@ -120,33 +127,12 @@ def _reproduction_json(found: Reproduction) -> dict[str, object]:
         "case": str(found.case_file),
         "reduction": found.reduction and reduction_json(found.reduction),
         "newest": found.newest and _outcome(found.newest),
+        "releases": found.releases.to_json(),
+        "attempt": found.attempt,
+        "comment": comment(found) if found.record["verdict"] == "reproduced" else None,
         "notes": found.notes,
     }
 
 
 def _outcome(record: Record) -> dict[str, object]:
     return {"verdict": record["verdict"], "build": record["build"]["spec"], "reason": explanation(record)}
-
-
-def _reproduction_text(found: Reproduction, reported: Cause) -> Iterator[str]:
-    record = found.record
-    if found.reduction:
-        yield from reduction_text(found.reduction)
-    yield ""
-    yield f"Verdict:  {record['verdict']} on {record['build']['spec']}, {hardware_label(record['hardware'])}"
-    if said := explanation(record):
-        is_another = record["verdict"] == "failed"
-        yield f"{'This run:' if is_another else '':<10}{one_line(said, 200)}"
-        if is_another:
-            yield f"Reported: {one_line(redact(str(reported)), 200)}"
-    if newest := found.newest:
-        unclear = f"gives no answer: {newest['verdict']} ({one_line(explanation(newest), 200)})"
-        yield f"Newest:   {newest['build']['spec']} {_ON_THE_NEWEST.get(newest['verdict'], unclear)}"
-    yield f"Case:     {found.case_file}"
-    if record["verdict"] != "reproduced":
-        yield "This does not show that the bug is absent. The case's TODOs say what the log left open."
-    elif not newest:
-        yield "The newest release was not tried."
-    yield from found.notes
-    if is_simulated(record["hardware"]):
-        yield CAVEAT

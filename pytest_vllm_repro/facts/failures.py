@@ -86,6 +86,8 @@ WAITING = any_of(
 )
 NO_PLATFORM = line("No platform detected")
 SCHEDULER_DUMP = line("Dumping scheduler output")
+NEW_PROMPT_LENGTH = line("prompt_token_ids_len=")
+RUNNING_LENGTHS = line("num_computed_tokens=")
 
 TOO_LITTLE_FREE_MEMORY = line("Free memory on device {} on startup is less than", ".*")
 WEIGHTS_DO_NOT_FIT = line("Failed to load model - not enough GPU memory", before="0.34")

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from pytest_vllm_repro.facts import failures, lines
+from pytest_vllm_repro.logs.batch import lengths_in
 from pytest_vllm_repro.logs.commands import COMMAND_START, commands_in, exports_in
 from pytest_vllm_repro.logs.launch import StatedLaunch, launch_in, sampling_in
 from pytest_vllm_repro.logs.prose import ProseFacts
@@ -99,6 +100,9 @@ class LoggedFacts:
 
     def sampling(self) -> dict[str, object]:
         return sampling_in(self._request_line) or {}
+
+    def batch(self) -> tuple[int, ...]:
+        return lengths_in(self._request_line)
 
 
 class PastedFacts:

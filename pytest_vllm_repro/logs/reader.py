@@ -64,6 +64,8 @@ class Reading:
     endpoint: str | None = None
     sampling: dict[str, object] = field(default_factory=dict)
     """The fields of a request that was running when the engine died."""
+    batch: tuple[int, ...] = ()
+    """The lengths, in tokens, of the requests that were running then."""
     runs: int = 1
     """How many starts of an engine the text holds. The rest describes the last one that failed."""
 
@@ -191,6 +193,7 @@ class _Run:
             commands=tuple(commands),
             endpoint=self._facts.endpoint,
             sampling=self._facts.sampling(),
+            batch=self._facts.batch(),
             runs=runs,
         )
 

@@ -32,6 +32,8 @@ class Necessity:
 
     setting: str
     outcome: Record | None
+    is_setting: bool = False
+    """Whether it belongs to the launch, and not to the model or the requests."""
 
     @property
     def necessary(self) -> bool:
@@ -70,7 +72,11 @@ class Reducer:
         smaller = {str(part): without(self.best, [part]) for part in parts}
         if candidates := self._with_generated_models():
             smaller[REAL_MODEL] = next(iter(candidates.values()))
-        return [Necessity(setting, self._known.get(repr(scenario))) for setting, scenario in smaller.items()]
+        settings = [*map(str, settings_of(self.best))]
+        return [
+            Necessity(name, self._known.get(repr(scenario)), name in settings)
+            for name, scenario in smaller.items()
+        ]
 
     def _turns_on_a_feature(self, part: Part) -> bool:
         if part.kind == "flag":
@@ -81,7 +87,14 @@ class Reducer:
         """Return the scenario with each generated model, the closest to the real one first."""
         launch = self.best.launch
         if not isinstance(launch.model, str):
-            return {}
+            if not (launch.model.is_full_size and (miniature := self._miniature)):
+                return {}
+            # A miniature would be eager. Whether the bug needs the compiler is then a flag like any other.
+            flags = {"enforce_eager": False, **launch.flags}
+            return {
+                "with a miniature of the model": with_launch(self.best, model=miniature),
+                "with a compiled miniature": with_launch(self.best, model=miniature, flags=flags),
+            }
         folder = f"{launch.model.removeprefix(f'{EVIDENCE}/')}/"
         files = {name: content for name, content in self.best.files.items() if not name.startswith(folder)}
         choices = {
@@ -93,9 +106,11 @@ class Reducer:
 
     @cached_property
     def _miniature(self) -> GeneratedModel | None:
-        model = str(self.best.launch.model)
-        copied = self.best.files.get(f"{model.removeprefix(f'{EVIDENCE}/')}/config.json")
+        model = self.best.launch.model
+        copied = self.best.files.get(f"{str(model).removeprefix(f'{EVIDENCE}/')}/config.json")
         try:
+            if isinstance(model, GeneratedModel):
+                return like(model.config)
             return like(json.loads(copied) if copied else model)
         except (ReproError, ValueError) as error:
             say(one_line(f"No miniature of the model: {error}"))

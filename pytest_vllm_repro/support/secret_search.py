@@ -20,7 +20,9 @@ _HARMLESS_NAME = re.compile(
     r"|(?:^|_)(?:cache|sort|dict|hash|label|topology|public|primary|lookup|dispatch|quant|weight|scale)_key$"
     r"|_(?:file|path|dir|name|ref|mode)$|^allow_credentials$|^(?:no|use|disable|enable|skip)_|(?:ward|tion)_pass$"
 )
-_DOUBTFUL_NAME = re.compile(r"(?i)token(?!izer)|key|secret|pass|pwd|auth|cred|header|cookie")
+_DOUBTFUL_NAME = re.compile(
+    r"(?i)token(?!izer)|key|secret|pass|pwd|auth|cred|header|cookie|licen[cs]e|webhook"
+)
 # `token` and `key` are everyday words in replies and model configs, so there the value decides.
 _EVERYDAY_NAME = re.compile(r"token|keys?|pwd?|sig(?:nature)?|(?:.*_)?(?:headers|session(?:_id)?)")
 
@@ -57,6 +59,8 @@ _SHAPES = (
         r"""://(?!git@)([^/\s@'"\\:]{0,200}+(?::(?!\d+[/?]|//)(?:(?!://)[^\s'"\\,]){1,500}?)?)"""
         r"""@(?=[\w\[][^@/\s'"]*+(?!@))""",
     ),
+    # A webhook's address is its password.
+    (("hook",), r"://[\w./-]{0,80}?hook[\w./-]{0,120}/((?=[\w-]*\d)(?=[\w-]*[A-Z])[\w-]{20,})"),
     (("@tcp(",), r"\w:([^\s:]{1,200})@tcp\("),
     (("?",), r"""(?i)[?&](?:[\w-]{0,40}(?:token|key|signature|sig|secret|credential)|code)=([^&#\s'"\\]+)"""),
     (("Bearer ", "bearer "), r"[Bb]earer ((?![a-z]+\b)[\w.~+/=-]{6,})"),

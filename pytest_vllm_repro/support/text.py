@@ -42,3 +42,10 @@ def is_specifier(text: object) -> bool:
         return isinstance(text, str) and len(SpecifierSet(text)) > 0
     except InvalidSpecifier:
         return False
+
+
+def code_span(text: str) -> str:
+    """Return Markdown in which no commit subject or log line can act as markup or mention anyone."""
+    text = one_line(text)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -11,7 +11,9 @@ from pytest_vllm_repro.triage.report import report_json, report_text
 
 
 class TriageAnswer:
-    def __init__(self, logs: list[Log], cases: Sequence[str] = ()) -> None:
+    def __init__(self, logs: list[Log], cases: Sequence[str] = (), named: str | None = None) -> None:
+        """`named` is how the user named the input, for the command that reproduces it."""
+        self._named = named
         readings = [log.reading for log in logs if not log.reading.rejected]
         can_match = cases or any(
             reading.cause or reading.survived or reading.unreachable_side for reading in readings
@@ -21,13 +23,14 @@ class TriageAnswer:
 
     def to_json(self) -> dict[str, Any]:
         first, *others = (
-            report_json(log, matches) | ({"log": log.found_at} if log.found_at else {})
+            report_json(log, matches, self._named) | ({"log": log.found_at} if log.found_at else {})
             for log, matches in self._matched
         )
         return first | ({"others": others} if "log" in first else {})
 
     def __str__(self) -> str:
         return "\n\n".join(
-            (printable(f"==> {log.found_at} <==\n") if log.found_at else "") + report_text(log, matches)
+            (printable(f"==> {log.found_at} <==\n") if log.found_at else "")
+            + report_text(log, matches, self._named)
             for log, matches in self._matched
         )

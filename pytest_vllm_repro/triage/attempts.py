@@ -1,8 +1,7 @@
-"""The launches to try for a drafted crash. Small ones come first: they start soonest and fit any host."""
+"""The launches to try where a report does not crash as it was made. They leave less to chance."""
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from packaging.version import Version
 
@@ -17,7 +16,6 @@ _LIMITS = (
     *("max_model_len", "max_num_batched_tokens", "max_num_seqs"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes"),
 )
-_MOE_BACKEND_SINCE = Version("0.17")
 _TEXT_ONLY_SINCE = Version("0.17")
 _MEDIA = re.compile(r"multimodal|vision|visual|audio|mm_encoder|_vl\.py")
 _SMALL_CACHE_BLOCKS = 64
@@ -32,6 +30,7 @@ def attempts(scenario: Scenario, *, gpu_fault: bool) -> dict[str, Scenario]:
         (name for name in DEVICE_SIZES if size_of(flags, name) > 1), key=lambda name: "pipeline" not in name
     )
     small = {name: value for name, value in flags.items() if name not in (*_LIMITS, *DEVICE_SIZES)}
+    small.pop("enforce_eager", None)  # A miniature is eager unless told otherwise.
     if gpu_fault:
         # A stray write that lands inside a large cache does its harm in silence.
         small.setdefault("num_gpu_blocks_override", _SMALL_CACHE_BLOCKS)
@@ -64,13 +63,9 @@ def text_only(scenario: Scenario, release: Version | None, frames: str) -> Scena
     return with_launch(scenario, flags={"language_model_only": True, **scenario.launch.flags})
 
 
-def for_simulation(scenario: Scenario, release: Version | None, frames: str) -> Scenario:
-    """Turn off CUDA graphs, and the compiling of expert kernels that the crash did not pass through."""
-    flags: dict[str, Any] = dict(scenario.launch.flags)
-    flags.pop("enforce_eager", None)  # A generated model is eager unless told otherwise.
+def as_reported(scenario: Scenario) -> Scenario:
+    """Give a small stand-in for the model vLLM's own default, which is to compile and capture."""
     model = scenario.launch.model
-    config = str(model.config) if isinstance(model, GeneratedModel) else ""
-    has_plain_experts = "experts" in config and "quantization" not in f"{config} {list(flags)}"
-    if has_plain_experts and "fused_moe" not in frames and (release is None or release >= _MOE_BACKEND_SINCE):
-        flags.setdefault("moe_backend", "triton")
-    return with_launch(scenario, flags=flags)
+    if isinstance(model, GeneratedModel) and model.is_full_size:
+        return scenario
+    return with_launch(scenario, flags={"enforce_eager": False, **scenario.launch.flags})

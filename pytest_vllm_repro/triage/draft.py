@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro import models
-from pytest_vllm_repro.guest.replay.player import OWN_MODEL
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.logs.cause import Cause
 from pytest_vllm_repro.logs.launch import StatedLaunch
@@ -16,12 +15,14 @@ from pytest_vllm_repro.logs.reader import Reading
 from pytest_vllm_repro.models import GeneratedModel
 from pytest_vllm_repro.scenario.case_file import case_source
 from pytest_vllm_repro.scenario.launch import BACKEND, Launch
-from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Request, Scenario
+from pytest_vllm_repro.scenario.scenario import FIRST_ENGINE, Scenario, write_files
 from pytest_vllm_repro.scenario.sizes import FAMILIES, device_count, generated_model_for, size_of
 from pytest_vllm_repro.support.errors import BadInput, ReproError
 from pytest_vllm_repro.support.output import write_text
 from pytest_vllm_repro.support.redact import is_secret_name, redact, redact_data
 from pytest_vllm_repro.support.text import one_line
+from pytest_vllm_repro.triage.companions import split_off, with_companions
+from pytest_vllm_repro.triage.traffic import fatal_request
 from pytest_vllm_repro.verdict.bug import Bug
 from pytest_vllm_repro.verdict.describing import gpu_fault_in, symptom_of, telling_line
 
@@ -69,7 +70,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 def check_case_path(path: Path) -> None:
     if not re.fullmatch(r"test_[a-z0-9]\w*\.py", path.name, re.ASCII | re.IGNORECASE):
         raise BadInput(f"--new-case {path}: name the file test_NAME.py, so that pytest collects it")
-    if path.exists():
+    if path.exists() or path.with_name(f"{path.stem}_files").exists():
         raise BadInput(f"--new-case {path}: the file exists; choose another name or remove it")
 
 
@@ -99,15 +100,22 @@ class Draft:
         summary = "Drafted from a crash log by `vllm-repro triage`."
         source = case_source(self.bug, self.scenario, self.needs, summary, remarks)
         write_case(path, source, overwrite=overwrite)
+        write_files(path.parent, self.scenario.files)
 
 
 def draft_case(
-    reading: Reading, path: Path, source: str | None = None, *, must_be_generated: bool = False
+    reading: Reading,
+    path: Path,
+    source: str | None = None,
+    *,
+    must_be_generated: bool = False,
+    full_size: bool = False,
 ) -> Draft:
-    """Draft a case. `source` is the model to make a miniature of, in place of the log's."""
+    """Draft a case with a miniature or full-size model. `source` is its model, in place of the log's."""
     cause = _reproducible_cause(reading)
     todo = [DESCRIBE_THE_BUG]
-    scenario = _scenario(reading, cause, _model(reading, source, must_be_generated, todo), todo)
+    model = _model(reading, source, must_be_generated, full_size, todo)
+    scenario = _scenario(reading, cause, model, f"{path.stem}_files", todo)
     bug = Bug(
         id=case_id(path),
         title=one_line(f"{cause.exception}: {telling_line(cause)}".removesuffix(": "), 90),
@@ -141,23 +149,24 @@ def _reproducible_cause(reading: Reading) -> Cause:
 
 
 def _model(
-    reading: Reading, source: str | None, must_be_generated: bool, todo: list[str]
+    reading: Reading, source: str | None, must_be_generated: bool, full_size: bool, todo: list[str]
 ) -> GeneratedModel | str | None:
-    """Return a miniature if possible, or None if a generated model of the same family stands in."""
+    """Return the named model without its weights, or None if a generated one of its family stands in."""
     named = source or _usable_model(reading.model)
     missing = (
         f"{redact(reading.model)} is not on this machine" if reading.model else "The text names no model"
     )
     if named:
         try:
-            miniature = models.like(named)
+            generated = models.full_size(named) if full_size else models.like(named)
         except ReproError as error:
             if source:
                 raise
             missing = f"No miniature of {redact(named)} could be made ({one_line(str(error), 200)})"
         else:
-            todo.append(f"The model is a miniature of {redact(named)}, with random weights.")
-            return miniature
+            size = "has the full size" if full_size else "is a miniature"
+            todo.append(f"The model {size} of {redact(named)}, with random weights.")
+            return generated
         if not must_be_generated:
             todo.append(f"{missing}, so this serves the real model.")
             return named
@@ -168,7 +177,7 @@ def _model(
 
 
 def _scenario(
-    reading: Reading, cause: Cause, chosen: GeneratedModel | str | None, todo: list[str]
+    reading: Reading, cause: Cause, chosen: GeneratedModel | str | None, folder: str, todo: list[str]
 ) -> Scenario:
     launch = reading.launch or StatedLaunch("the log", complete=False)
     if not launch.complete:
@@ -184,7 +193,10 @@ def _scenario(
         if name != "model" and not is_secret_name(name):
             todo.append(f"Left out {name}: the text gives its value only as {one_line(redact(text), 200)}")
     named = chosen if isinstance(chosen, str) else None
-    flags, env = _flags(launch.options, named, todo), _env(launch.env)
+    options, drafter, adapters = (
+        (launch.options, None, 0) if named else split_off(launch.options, launch.model)
+    )
+    flags, env = _flags(options, named, todo), _env(launch.env)
     model = chosen or generated_model_for(_architecture(reading), flags)
     # vLLM chose the backend for the log's card and model, and might choose another here.
     if found := _ATTENTION_BACKEND.search(" ".join(frame.file for frame in cause.frames)):
@@ -194,7 +206,12 @@ def _scenario(
             flags.setdefault("attention_backend", found[1].upper())
     if gpu_fault_in(cause):
         env["CUDA_LAUNCH_BLOCKING"] = "1"  # The fault then cannot surface in a later step.
-    scenario = Scenario({FIRST_ENGINE: Launch(model, (), flags, env)}, _requests(reading, bool(named), todo))
+    scenario = Scenario(
+        {FIRST_ENGINE: Launch(model, (), flags, env)}, fatal_request(reading, bool(named), todo)
+    )
+    if drafter or adapters:
+        todo.append(f"Generated files in {folder} stand in for the drafter or the adapters.")
+        scenario = with_companions(scenario, drafter, adapters, folder)
     if flags.get(BACKEND) == "ray":
         todo.append(
             "The log does not say how many Ray nodes there were; this has one for each pipeline stage."
@@ -208,6 +225,10 @@ def _architecture(reading: Reading) -> str | None:
     files = " ".join(frame.file for frame in reading.cause.frames) if reading.cause else ""
     suggested = (name for module, name in _ARCHITECTURE_OF_MODULE.items() if f"/models/{module}" in files)
     return reading.architecture or next(suggested, None)
+
+
+def names_usable_model(reading: Reading) -> bool:
+    return bool(_usable_model(reading.model)) or _architecture(reading) in FAMILIES
 
 
 def _usable_model(model: str | None) -> str | None:
@@ -271,22 +292,3 @@ def _env(env: dict[str, str]) -> dict[str, str]:
         and not (_HOST_VARIABLE.search(name) or is_secret_name(name))
         and not ("/" in value or _PYTHON_NAME.fullmatch(value) or _ADDRESS.search(value))
     }
-
-
-def _requests(reading: Reading, real_model: bool, todo: list[str]) -> tuple[Request, ...]:
-    if reading.phase == "start":
-        return ()
-    known = (
-        "Its sampling fields are from the log, its prompt is not"
-        if reading.sampling
-        else "This is a stand-in"
-    )
-    todo.append(f"Send the request that killed the engine. {known}.")
-    body: dict[str, Any] = {"model": OWN_MODEL, "prompt": "Hello", "max_tokens": 16, **reading.sampling}
-    if not (real_model or "min_tokens" in body):
-        # vLLM adds the real model's own stop tokens, which a generated vocabulary lacks.
-        body.pop("stop_token_ids", None)
-    if reading.endpoint == "/v1/chat/completions":
-        del body["prompt"]
-        return (Request(1, reading.endpoint, {**body, "messages": [{"role": "user", "content": "Hello"}]}),)
-    return (Request(1, "/v1/completions", body),)

@@ -1,6 +1,7 @@
 """A reading and its matches, for people and as JSON."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -19,8 +20,10 @@ from pytest_vllm_repro.support.redact import (
 )
 from pytest_vllm_repro.support.text import count, one_line, printable
 from pytest_vllm_repro.triage.advice import Advice, advice_for
+from pytest_vllm_repro.triage.draft import names_usable_model
 from pytest_vllm_repro.triage.inputs import Log
 from pytest_vllm_repro.triage.matches import Match
+from pytest_vllm_repro.triage.setting import stand_in_card
 
 _LAST_FRAMES = 6
 _MESSAGE_LINES = 6
@@ -28,7 +31,7 @@ _WIDTH = 100
 _PHASES = {"start": "start-up", "serving": "serving"}
 
 
-def report_json(log: Log, matches: list[Match]) -> dict[str, Any]:
+def report_json(log: Log, matches: list[Match], named: str | None = None) -> dict[str, Any]:
     reading, advice = log.reading, _advice(log.reading, matches)
     data = {
         "finding": reading.finding,
@@ -50,6 +53,7 @@ def report_json(log: Log, matches: list[Match]) -> dict[str, Any]:
         "failed_requests": reading.failed_requests,
         "advice": advice.text,
         "advice_id": advice.id,
+        "command": _command(log, advice, named),
     }
     return {name: redact_data(value) for name, value in data.items()}
 
@@ -69,6 +73,18 @@ def _advice(reading: Reading, matches: list[Match]) -> Advice:
         f"Upgrade to {known.fixed_in} or later." if known.fixed_in else f"Follow {known.bug.id}'s report."
     )
     return Advice(None, upgrade + (" Until then, use a workaround." if known.workarounds else ""))
+
+
+def _command(log: Log, advice: Advice, named: str | None) -> str | None:
+    """Return the command that the advice speaks of, with a placeholder for what the report leaves open."""
+    if not named or "--reproduce" not in advice.text:
+        return None
+    reading = log.reading
+    words = ["vllm-repro triage", shlex.quote(log.found_at or named), "--reproduce"]
+    words += [] if names_usable_model(reading) else ["--model=CONFIG_JSON"]
+    words += [] if reading.version else ["--vllm=VERSION"]
+    words += [] if reading.platform == "cpu" or stand_in_card(reading) else ["--vllm-simulate=CARD"]
+    return " ".join(words)
 
 
 def _cause_json(cause: Cause | None) -> dict[str, Any] | None:
@@ -107,15 +123,16 @@ def _left_out(reading: Reading) -> dict[str, str]:
     return {name: one_line(redact(text), 80) for name, text in unreadable.items() if not is_secret_name(name)}
 
 
-def report_text(log: Log, matches: list[Match]) -> str:
-    reading = log.reading
+def report_text(log: Log, matches: list[Match], named: str | None = None) -> str:
+    reading, advice = log.reading, _advice(log.reading, matches)
+    command = _command(log, advice, named)
     sections = [
         _cause("Root cause", reading.cause, reading.reasons) if reading.cause else _no_cause(reading),
         _facts(reading),
         _wrap(one_line(log.recorded, 600), "Recorded: ") if log.recorded and not reading.cause else (),
         *(_match(match) for match in matches),
         ["No known case matches."] if reading.cause and not matches else (),
-        _wrap(_advice(reading, matches).text, "Next:     "),
+        [*_wrap(advice.text, "Next:     "), *([f"Run:      {command}"] if command else [])],
     ]
     return printable(redact("\n\n".join(filter(None, map("\n".join, sections)))))
 

@@ -1,12 +1,13 @@
-"""From a log to a confirmed bug: draft a case, run it, reduce it, and try the newest release."""
+"""From a log to a confirmed bug: draft a case, run it, reduce it, and try other releases."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_vllm_repro.builds.cache.installed import is_installed
-from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
+from pytest_vllm_repro.logs.reader import Reading
 from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.reduce.session import Reduction, ReductionSession
 from pytest_vllm_repro.scenario.sizes import device_count
@@ -14,13 +15,17 @@ from pytest_vllm_repro.simulator.cards import MOST_CARDS, SimulatedHost
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import one_line
-from pytest_vllm_repro.triage.attempts import attempts, for_simulation, text_only
-from pytest_vllm_repro.triage.draft import Draft
+from pytest_vllm_repro.triage.attempts import as_reported, attempts, text_only
+from pytest_vllm_repro.triage.draft import Draft, draft_case
+from pytest_vllm_repro.triage.releases import ReleaseRunner, ReleaseSearch
 from pytest_vllm_repro.triage.setting import Setting
+from pytest_vllm_repro.triage.traffic import with_traffic
 from pytest_vllm_repro.verdict.describing import gpu_fault_in
 from pytest_vllm_repro.verdict.judge import precedence
 
 PytestOptions = Callable[[SimulatedHost | None], Sequence[str]]
+
+_AS_REPORTED = "the report's own launch"
 
 
 @dataclass
@@ -29,18 +34,27 @@ class Reproduction:
     """The smallest case that was written."""
     record: Record
     """Of the attempt that came nearest."""
+    attempt: str
+    """A few words on that attempt."""
+    releases: ReleaseSearch
     notes: list[str] = field(default_factory=list)
     reduction: Reduction | None = None
-    newest: Record | None = None
+
+    @property
+    def newest(self) -> Record | None:
+        return self.releases.tried.get(len(self.releases.releases) - 1)
 
 
 class Reproducer:
     def __init__(self, setting: Setting, folder: Path, options: PytestOptions) -> None:
         self._setting, self._folder, self._options = setting, folder, options
 
-    def run(self, draft: Draft, case_file: Path, budget: int) -> Reproduction:
+    def run(self, reading: Reading, source: str | None, case_file: Path, budget: int) -> Reproduction:
+        """`budget` is the seconds for reducing, and again for trying other releases."""
+        drafts = self._drafts(reading, source, case_file)
+        draft = next(iter(drafts.values()))
         self._announce(draft)
-        chosen, found = self._try_attempts(draft, case_file)
+        chosen, found = self._try_attempts(drafts, case_file)
         if found.record["verdict"] != "reproduced":
             return found
         if gpu_fault_in(draft.cause):
@@ -50,64 +64,81 @@ class Reproducer:
             )
         if budget:
             self._reduce(chosen, draft, found, budget)
-        if newest := self._newer_release():
-            say(f"Trying the newest release, {newest}.")
-            try:
-                found.newest = self._choose(found.case_file, newest, chosen.simulated).run(newest)
-            except (BadInput, Blocked) as error:
-                found.notes.append(f"{newest} could not be tried: {error}")
-        elif self._setting.newest:
-            found.newest = found.record
+        self._try_releases(self._choose(found.case_file, chosen.simulated), found, budget)
         return found
 
-    def _newer_release(self) -> Spec | None:
-        newest = self._setting.newest
-        return newest if newest and newest.release != self._setting.build.release else None
+    def _drafts(self, reading: Reading, source: str | None, case_file: Path) -> dict[str, Draft]:
+        """Return the attempts by label. A CPU build would have to hold a full-size model's weights."""
+        small = draft_case(reading, case_file, source, must_be_generated=True)
+        frames = " ".join(map(str, small.cause.frames))
+        without_encoders = text_only(small.scenario, self._setting.build.release, frames)
+        scenarios = attempts(without_encoders, gpu_fault=bool(gpu_fault_in(small.cause)))
+        drafts = {label: replace(small, scenario=scenario) for label, scenario in scenarios.items()}
+        if self._setting.card:
+            whole = draft_case(reading, case_file, source, must_be_generated=True, full_size=True)
+            drafts = {_AS_REPORTED: replace(whole, scenario=as_reported(whole.scenario)), **drafts}
+        return {
+            label: replace(
+                draft,
+                scenario=with_traffic(draft.scenario, reading.batch),
+                needs=replace(draft.needs, cpu=draft.needs.cpu or not self._setting.card),
+                todo=[f"This attempt has {label}.", *draft.todo],
+            )
+            for label, draft in drafts.items()
+        }
 
     def _announce(self, draft: Draft) -> None:
-        builds = [self._setting.build, *filter(None, [self._newer_release()])]
-        missing = [f"vLLM {spec} (up to 10 GB)" for spec in builds if not is_installed(spec)]
-        card = self._setting.card
-        say(f"\nReproducing on {builds[0]}" + (f" and a simulated {card.card.name}." if card else "."))
+        build, card = self._setting.build, self._setting.card
+        say(f"\nReproducing on {build}" + (f" and a simulated {card.card.name}." if card else "."))
         for note in self._setting.notes:
             say(note)
+        plan = "It is installed." if is_installed(build) else "It will be installed, which takes up to 10 GB."
         ray = " Ray is added to a build that lacks it." if draft.scenario.nodes else ""
-        plan = f"It will install {' and '.join(missing)}." if missing else "No build needs installing."
-        say(plan + ray)
+        say(f"{plan}{ray} If the crash shows, other releases are installed and tried too.")
 
-    def _try_attempts(self, draft: Draft, case_file: Path) -> tuple[ChosenTest, Reproduction]:
-        spec, cause = self._setting.build, draft.cause
-        frames = " ".join(map(str, cause.frames))
-        scenario = text_only(draft.scenario, spec.release, frames)
-        notes = list(self._setting.notes)
-        if self._setting.card:
-            scenario = for_simulation(scenario, spec.release, frames)
-        else:
-            draft = replace(draft, needs=replace(draft.needs, cpu=True))
-        tried: list[tuple[ChosenTest, Record, Draft]] = []
-        for label, candidate in attempts(scenario, gpu_fault=bool(gpu_fault_in(cause))).items():
-            count = device_count(candidate.launch.options)
-            attempt = replace(draft, scenario=candidate, todo=[f"This attempt has {label}.", *draft.todo])
-            attempt.write(case_file, overwrite=bool(tried))
+    def _try_attempts(self, drafts: dict[str, Draft], case_file: Path) -> tuple[ChosenTest, Reproduction]:
+        notes, tried = list(self._setting.notes), {}
+        for number, (label, draft) in enumerate(drafts.items()):
+            count = device_count(draft.scenario.launch.options)
+            draft.write(case_file, overwrite=bool(number))
             try:
-                chosen = self._choose(case_file, spec, self._setting.host_of(min(count, MOST_CARDS)))
+                chosen = self._choose(case_file, self._setting.host_of(min(count, MOST_CARDS)))
             except BadInput as unmet:
-                if not tried:
+                if not tried and number == len(drafts) - 1:
                     raise
                 notes.append(f"Not tried with {label}: {one_line(str(unmet))}")
                 continue
-            record = chosen.run(spec)
+            record = chosen.run(self._setting.build)
             why = f" ({one_line(explanation(record), 200)})" if explanation(record) else ""
             say(f"With {label}: {record['verdict']} after {record['seconds']:.0f} s{why}")
-            tried.append((chosen, record, attempt))
+            tried[label] = chosen, record
             if record["verdict"] == "reproduced":
                 break
-        chosen, record, attempt = min(tried, key=lambda attempt: precedence(attempt[1]["verdict"]))
-        attempt.write(case_file, overwrite=True)
-        return chosen, Reproduction(case_file, record, notes)
+        label = min(tried, key=lambda label: precedence(tried[label][1]["verdict"]))
+        drafts[label].write(case_file, overwrite=True)
+        chosen, record = tried[label]
+        return chosen, Reproduction(case_file, record, label, ReleaseSearch(self._setting.releases), notes)
 
-    def _choose(self, case_file: Path, spec: Spec, host: SimulatedHost | None) -> ChosenTest:
-        return choose_test(str(case_file), [spec], self._folder / "results", self._options(host), host)
+    def _try_releases(self, chosen: ChosenTest, found: Reproduction, budget: int) -> None:
+        """The newest is tried whatever the budget."""
+        search, deadline, runner = found.releases, time.monotonic() + budget, ReleaseRunner(chosen)
+        release = self._setting.build.release
+        own = [place for place, spec in enumerate(search.releases) if spec.release == release]
+        search.tried |= dict.fromkeys(own, found.record)
+        while search.releases and (place := search.next(own[0] if own else 0)) is not None:
+            if found.newest and time.monotonic() >= deadline:
+                return
+            say(f"Trying {search.releases[place]}.")
+            try:
+                search.tried[place] = runner.run(search.releases[place])
+            except (BadInput, Blocked) as error:
+                found.notes.append(f"{search.releases[place]} could not be tried: {error}")
+                return
+
+    def _choose(self, case_file: Path, host: SimulatedHost | None) -> ChosenTest:
+        return choose_test(
+            str(case_file), [self._setting.build], self._folder / "results", self._options(host), host
+        )
 
     def _reduce(self, chosen: ChosenTest, draft: Draft, found: Reproduction, budget: int) -> None:
         say("Reducing it. Each line is one run.")

@@ -95,6 +95,7 @@ REFUSED = {
     "#!/usr/bin/fish\nSERVE": "not a Bash script",
     "SERVE \u2013seed 1": "typographic dash",
     "A=(); grep -q x y && A+=(--enforce-eager)\nSERVE ${A[@]}": "a condition on line 1 sets A",
+    "source /etc/profile.d/serving.sh\nSERVE": "line 1 reads a file of settings, but this host lacks",
     "source absent.env\nSERVE": "line 1 reads a file of settings, but this host lacks",
     "export $(grep -v '^#' .env | xargs)\nSERVE": "line 1 sets variables whose names are not known",
     'eval "$(our-settings)"\nSERVE': "runs text that is not known",

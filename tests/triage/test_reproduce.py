@@ -1,5 +1,6 @@
 """What `--reproduce` chooses before it starts an engine."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,13 @@ from pytest_vllm_repro import Crash, models
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.triage import setting
+from pytest_vllm_repro.triage.answer import TriageAnswer
 from pytest_vllm_repro.triage.attempts import attempts, text_only
 from pytest_vllm_repro.triage.draft import draft_case
+from pytest_vllm_repro.triage.inputs import read_logs
+from pytest_vllm_repro.triage.releases import ReleaseSearch
+from pytest_vllm_repro.triage.reproduce import Reproducer
+from pytest_vllm_repro.triage.traffic import with_traffic
 from tests.logs import samples
 from tests.logs.samples import read_text
 from tests.triage.test_new_case import CRASH, args
@@ -118,3 +124,70 @@ def test_the_nearest_release_stands_in_and_says_so(installed):
     installed += ["0.18.0", "0.17.1"]
     assert setting.nearest_release(Version("0.16.1rc1.dev9"), RELEASES).label == "0.17.1"
     assert setting.nearest_release(Version("0.19.0.dev1"), RELEASES).label == "0.18.0"
+
+
+def test_a_card_without_a_file_gets_one_of_its_architecture(installed):
+    found = setting.setting_for(read_text(f"GPU 0: NVIDIA H800\nvllm==0.17.0\n{CRASH}"), None, None)
+    assert found.card.label == "h100"
+    assert "H800 has no card file" in found.notes[0]
+
+
+def test_the_report_runs_as_it_was_made_before_anything_is_shrunk(installed, tmp_path):
+    models.llama(num_hidden_layers=80).write(tmp_path)
+    flags = {"tensor_parallel_size": 4, "max_model_len": 900}
+    reading = read_text(f"GPU 0: NVIDIA H100\nvllm==0.17.0\n{args(**flags)}{CRASH}")
+    reproducer = Reproducer(setting.setting_for(reading, None, None), tmp_path, None)
+    first, second, *_ = reproducer._drafts(reading, str(tmp_path), Path("test_x.py")).values()
+    assert (first.scenario.launch.model, first.scenario.launch.flags) == (models.full_size(tmp_path), flags)
+    assert second.scenario.launch.model == models.like(tmp_path)
+
+
+def test_the_dumped_batch_is_replayed_before_other_sizes():
+    dump = (
+        "ERROR 03-05 17:47:37 [dump_input.py:79] Dumping scheduler output for model execution: "
+        "NewRequestData(prompt_token_ids_len=282,sampling_params=SamplingParams(top_k=5, max_tokens=900),"
+        "num_computed_tokens=0), CachedRequestData(num_computed_tokens=[877, 31], num_output_tokens=[4, 5])\n"
+    )
+    text = LLAMA + dump + samples.core_dies(samples.traceback("KeyError: 7", *samples.CORE_STEP))
+    _, dumped, *others = with_traffic(draft(text).scenario, read_text(text).batch).steps
+    # The generated model's context is 512 tokens, with the reply.
+    assert [len(prompt) for prompt in dumped.body["prompt"]] == [282, 504, 31]
+    assert len({prompt[0] for prompt in dumped.body["prompt"]}) == 3
+    assert dumped.body["top_k"] == 5
+    assert len({len(step.body["prompt"]) for step in others}) > 4
+
+
+def test_the_drafter_and_the_adapters_of_the_flags_are_generated(tmp_path):
+    speculative = {"model": "/models/Llama-EAGLE3", "num_speculative_tokens": 2}
+    text = args(speculative_config=speculative, enable_lora=True, lora_modules=["sql=/data/sql"])
+    draft(text + LLAMA + CRASH).write(tmp_path / "test_x.py")
+    source = (tmp_path / "test_x.py").read_text()
+    config = json.loads((tmp_path / "test_x_files/drafter-llama-eagle3/config.json").read_text())
+    assert (config["hidden_size"], config["draft_vocab_size"]) == (256, 512)
+    assert (tmp_path / "test_x_files/adapter/adapter_model.safetensors").exists()
+    assert 'str(HERE) + "/test_x_files/drafter-llama-eagle3"' in source
+    assert "/data/sql" not in source
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "tried", "first_without", "undecided"),
+    [
+        ("cRrrrrccc", [8, 5, 7, 6, 0], 6, []),
+        ("rRrrrrrrr", [8, 0], None, []),
+        ("Rrrrfcccc", [8, 4, 5, 2, 3], 5, [4]),
+    ],
+)
+def test_other_releases_are_tried_by_halves(verdicts, tried, first_without, undecided):
+    records = [{"verdict": {"r": "reproduced", "c": "clean", "f": "failed"}[v]} for v in verdicts.lower()]
+    reported, order = verdicts.index("R"), []
+    search = ReleaseSearch(list(verdicts), {reported: records[reported]})
+    while (place := search.next(reported)) is not None:
+        order.append(place)
+        search.tried[place] = records[place]
+    assert (order, search.first_without(), [*search.between()]) == (tried, first_without, undecided)
+
+
+def test_the_next_step_is_the_command_with_what_the_report_lacks(tmp_path):
+    (tmp_path / "my log").write_text(f"GPU 0: NVIDIA L4\n{LLAMA}{CRASH}")
+    answer = TriageAnswer(read_logs(str(tmp_path / "my log")), named="my log")
+    assert "Run:      vllm-repro triage 'my log' --reproduce --vllm=VERSION" in str(answer).splitlines()

@@ -32,6 +32,7 @@ def issue_report(scenario: Scenario, trial: Trial, engines: TrialEngines, comman
         _block("text", ", ".join([str(hardware["label"]), *facts])),
         *([f"The cards were simulated. {CAVEAT}"] if launcher.simulation else []),
         "### Command",
+        *(["Run this in the attached folder."] if scenario.files else []),
         *(_block("sh", command) for command in commands),
     ]
     for source in filter(None, (server.program.source() for server in engines.servers)):

@@ -23,7 +23,7 @@ Follow = Callable[[Service], list[Service]]
 # These choose the Python and the login environment. The build and the user's own shell stand in for them.
 _SETS_UP_THE_HOST = re.compile(
     r"(?:^|/)(?:activate|conda\.sh|mamba\.sh|setvars\.sh|\.(?:bashrc|bash_profile|profile|zshrc)|\.local/bin/env)$"
-    r"|^/etc/(?:profile|bashrc|bash\.bashrc)|/init/(?:ba)?sh$"
+    r"|^/etc/(?:profile|bashrc|bash\.bashrc|profile\.d/\w*(?:modules|lmod)\.sh)$|/init/(?:ba)?sh$"
 )
 _SHELL_HOOK = re.compile(r"(?:conda|mamba)\S* shell[. ]|pyenv (?:virtualenv-)?init|pixi shell-hook")
 _ROUNDS_FOLLOWED = 50
