@@ -10,7 +10,9 @@ from typing import Annotated
 
 import typer
 
+from pytest_vllm_repro.catalogue.features import features_of_command, needs_by_case
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue, catalogue
+from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.matrix.anonymous import without_paths
 from pytest_vllm_repro.matrix.answers import MatrixReport, make_report
 from pytest_vllm_repro.matrix.matrix import Matrix, build_matrix
@@ -70,21 +72,25 @@ def matrix(
     hardware: Annotated[
         str | None, typer.Option(metavar="NAME", help="Answer --from for this hardware only, such as h100.")
     ] = None,
+    serving: shared.Serving = None,
 ) -> None:
     """Merge results into a matrix of case by build by hardware."""
     form = _choose_format(chosen_format, as_json, output)
-    asks_move = (start, target, hardware) != (None, None, None)
+    asks_move = (start, target, hardware, serving) != (None,) * 4
     if asks_move and (baseline or form not in (Format.table, Format.json)):
         raise BadInput(
-            "--from, --to and --hardware answer in text or JSON. Leave out --baseline and --format."
+            "--from, --to, --hardware and --serving give text or JSON. Leave out --baseline and --format."
         )
+    used = None if serving is None else features_of_command(serving)
     known = catalogue(cases) if cases else None
     gc.disable()  # Results form no cycles, and searching a growing heap for some takes a third of the time.
     try:
         current = _load(folders or [Path("vllm-results")], hide_paths, known)
         report = make_report(current, _load(baseline, hide_paths, known) if baseline else None)
         if asks_move:
-            moves = plan_moves(current, start, target, hardware)
+            if used is not None and not known:
+                current.needs = needs_by_case(catalogue())
+            moves = plan_moves(current, start, target, hardware, used)
             text = moves_json(moves) if form is Format.json else moves_text(moves)
         else:
             text = _render(report, form, output, title, hide_paths)

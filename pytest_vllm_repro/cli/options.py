@@ -43,6 +43,10 @@ PytestOptions = Annotated[
     list[str] | None,
     typer.Option("--pytest-option", metavar="OPTION", help="Passed on to pytest. Repeatable."),
 ]
+Serving = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="Keep only the bugs that can reach this `vllm serve` command."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")]
 
 

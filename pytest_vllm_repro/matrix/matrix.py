@@ -2,14 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from pytest_vllm_repro.catalogue.features import Needs, needs_by_case
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue
-from pytest_vllm_repro.matrix.cases import describe_cases, is_for_other_hardware, name_masks, only_of
+from pytest_vllm_repro.matrix.cases import (
+    describe_cases,
+    is_for_other_hardware,
+    name_masks,
+    only_of,
+    symptoms_of,
+)
 from pytest_vllm_repro.matrix.columns import Column, MatrixBuild, columns_of
+from pytest_vllm_repro.matrix.impact import Impact, impact_of
 from pytest_vllm_repro.matrix.pooling import (
     FAIR,
     Devices,
@@ -100,6 +108,22 @@ class Matrix:
     rows: dict[Row, list[Test]]
     tables: list[HardwareTable]
     pool: ResultPool
+    needs: dict[str, Needs] = field(default_factory=dict)
+    """By bug. They are known only from the cases' source."""
+    on_any_card: set[Row] = field(default_factory=set)
+    """The bugs with a trigger that needs no particular hardware."""
+
+    def reaches(self, row: Row, used: set[str] | None) -> bool:
+        """Return whether the row can concern a server with these features. None stands for any server."""
+        return used is None or row.id not in self.needs or self.needs[row.id].features <= used
+
+    @cached_property
+    def impacts(self) -> dict[Row, Impact]:
+        phases: dict[str | None, set[str | None]] = defaultdict(set)
+        for result in self.pool.results:
+            if result.verdict == "reproduced":
+                phases[result.test.case].add(result.sample.phase)
+        return {row: impact_of(symptoms_of(self.pool.bugs.get(row.id)), phases[row.id]) for row in self.rows}
 
     @property
     def columns(self) -> list[Column]:
@@ -129,7 +153,12 @@ def build_matrix(stored: Iterable[Stored], known: Catalogue | None = None) -> Ma
             if not table.cells[row] and is_for_other_hardware(tests, needs, hardware):
                 del table.cells[row]
         tables.append(table)
-    return Matrix(rows, tables, pool)
+    anywhere = {
+        Row("bug", test.case or "")
+        for test, wanted in needs.items()
+        if test.role == "trigger" and wanted.cpu and wanted.count and not (wanted.capability or wanted.vendor)
+    }
+    return Matrix(rows, tables, pool, needs_by_case(known) if known else {}, anywhere)
 
 
 def _rows(tests: set[Test]) -> dict[Row, list[Test]]:

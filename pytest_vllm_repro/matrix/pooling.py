@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pytest_vllm_repro.matrix.columns import MatrixBuild, timestamp
+from pytest_vllm_repro.matrix.impact import IN_SCRIPT
 from pytest_vllm_repro.records.record import (
     BugRecord,
     CauseRecord,
@@ -62,6 +63,7 @@ class Sample(NamedTuple):
     excerpt: str | None
     unexplained: CauseRecord | None
     """The cause of a failure that its run could not put down to a known bug."""
+    phase: str | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -259,6 +261,7 @@ class _Pooler:
             self._share(hardware.get("card")),
             record.get("excerpt"),
             cause if record["verdict"] == "failed" and not record["masked_by"] else None,
+            IN_SCRIPT if frames and not any("vllm/" in frame for frame in frames) else record.get("phase"),
         )
 
     def _share(self, value: T) -> T:

@@ -1,33 +1,19 @@
 """The shipped cases that can hit a deployment, run on both builds."""
 
-import ast
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.host import Platform
+from pytest_vllm_repro.catalogue.features import features, needs_of
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue, run_tests
 from pytest_vllm_repro.hardware.device import Inventory
 from pytest_vllm_repro.records.record import Record, explanation
-from pytest_vllm_repro.scenario.sizes import DEVICE_SIZES
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import count, one_line
 from pytest_vllm_repro.verdict.bug import in_releases
-
-# What a server has only if it asks for it, by the options and fixtures that ask.
-_FEATURES = {
-    **{name: name for name in DEVICE_SIZES},
-    **dict.fromkeys(("speculative_config", "speculative_model", "spec_method"), "speculation"),
-    **dict.fromkeys(("quantization", "quantization_config"), "quantization"),
-    **dict.fromkeys(("kv_transfer_config", "vllm_pair"), "KV transfer"),
-    **{name: name for name in ("enable_lora", "enable_expert_parallel", "enable_sleep_mode")},
-    **{name: name for name in ("tool_call_parser", "reasoning_parser")},
-    **{name: name for name in ("structured_outputs_config", "mm_processor_cache_gb", "kv_cache_dtype")},
-    "vllm_cluster": "Ray",
-}
 
 
 @dataclass(frozen=True)
@@ -65,51 +51,9 @@ def triggers_for(
     chosen: dict[str | None, CaseTest] = {}
     for test in cases.tests:
         can_run = test.role == "trigger" and not test.needs.unmet(devices, platform)
-        if can_run and test.affects and needed_features(test) <= features(flags):
+        if can_run and test.affects and needs_of(test).features <= features(flags):
             chosen.setdefault(test.case, test)
     return list(chosen.values())
-
-
-def needed_features(test: CaseTest) -> set[str]:
-    return features(dict(_options_of(test)))
-
-
-def features(options: Mapping[str, object]) -> set[str]:
-    unset = (None, False, 1, "None", "auto")
-    asked = {name for name, value in options.items() if value is True or value not in unset}
-    found = {_FEATURES[name] for name in asked & _FEATURES.keys()}
-    found |= {"Ray"} if options.get("distributed_executor_backend") == "ray" else set()
-    found |= {"pooling"} if options.get("runner") == "pooling" else set()
-    # A case that needs just any tool parser uses Hermes's.
-    if isinstance(parser := options.get("tool_call_parser"), str) and parser != "hermes":
-        found.add(f"{parser} parser")
-    return found | ({"fitted context"} if options.get("max_model_len") in (-1, "auto") else set())
-
-
-def _options_of(test: CaseTest) -> Iterator[tuple[str, object]]:
-    """Return the keywords and fixtures of the test's source, and of the names of its module that it uses."""
-    path, _, name = test.target.partition("::")
-    defined: dict[str, ast.stmt] = {}
-    for node in ast.parse(Path(path).read_bytes()).body:
-        if isinstance(node, ast.FunctionDef | ast.Assign):
-            defined[node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node.targets[0])] = node
-    reached = [defined.pop(root) for root in (name.partition("[")[0], "pytestmark") if root in defined]
-    for inner in (inner for part in reached for inner in ast.walk(part)):
-        if isinstance(inner, ast.Name) and inner.id in defined:
-            reached.append(defined.pop(inner.id))
-        elif isinstance(inner, ast.arg) and inner.arg.startswith("vllm_"):
-            yield inner.arg, True
-        elif isinstance(inner, ast.keyword) and inner.arg:
-            yield inner.arg, _value(inner.value)
-        elif isinstance(inner, ast.Dict):
-            pairs = zip(inner.keys, inner.values, strict=True)
-            yield from ((str(_value(key)), _value(value)) for key, value in pairs if key)
-
-
-def _value(node: ast.expr) -> object:
-    with suppress(ValueError, TypeError):
-        return ast.literal_eval(node)
-    return True
 
 
 def run_known_bugs(

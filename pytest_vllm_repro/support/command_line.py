@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pytest_vllm_repro.support.errors import BadInput
 
 # These tables hold for 0.19 to 0.36. `tests/real/test_command_line.py` compares them with a build's parser.
-_SHORT = {
+SHORT_FLAGS = {
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
     "dcp": "decode_context_parallel_size",
@@ -144,7 +144,7 @@ def _option_in(word: str) -> Option | None:
     dashes, name, dotted, value = found.groups()
     name = name.replace("-", "_")
     if dashes == "-":
-        name = _SHORT.get(name, name)
+        name = SHORT_FLAGS.get(name, name)
     elif len(longer := [known for known in _COMPLETED if known.startswith(name)]) == 1:
         name = longer[0]
     name = _OTHER_NAMES.get(name, name)

@@ -112,3 +112,18 @@ def test_too_many_records_are_refused_before_any_is_parsed(matrix_command, tmp_p
     matrix_command(tmp_path)
     write_run(tmp_path / "0", record(format=2))
     assert "more than 3 records" in matrix_command(tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("frame", "phase", "impact"),
+    [
+        ("vllm/v1/core.py:1 in step", "serving", "kills the engine"),
+        ("vllm/v1/core.py:1 in load", "start", "stops the start"),
+        ("check.py:9 in <module>", "serving", "gives a wrong answer"),
+    ],
+)
+def test_what_a_crash_does_comes_from_its_runs(matrix_command, tmp_path, frame, phase, impact):
+    cause = {"exception": "KeyError", "message": "", "frames": [frame], "process": None}
+    crash = bug(symptoms=[{"kind": "Crash", "exception": "KeyError"}])
+    write_run(tmp_path, record("reproduced", "0.1", bug=crash, cause=cause, phase=phase))
+    assert f"bug ({impact}): reproduced" in matrix_command(tmp_path, "--from=0.1").stdout

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from docs.publish.pages import DOCS, STORE
 from docs.publish.store import read_store
+from pytest_vllm_repro.catalogue.features import features_of_command
 from pytest_vllm_repro.catalogue.pytest_runs import shipped_test
 from pytest_vllm_repro.matrix.matrix import build_matrix
 from pytest_vllm_repro.matrix.moves import plan_moves
@@ -19,7 +20,7 @@ BAD, NO_TRIAL = {"reproduced", "failed"}, {"not-run", "skipped", "blocked"}
 READ_ADVICE = """() => [...byId("run").options].slice(1).map(({ value }) => {
   byId("run").value = value;
   byId("run").dispatchEvent(new Event("input"));
-  const cases = (list) => [...list.querySelectorAll("button")].map((button) => button.value).sort();
+  const cases = (list) => [...list.querySelectorAll("button")].map((button) => button.value);
   const lists = [...document.querySelectorAll(".effects details")].map((it) => [it.className, cases(it)]);
   const words = [...document.querySelectorAll("#choices :is(.answer, .basis)")].map((p) => p.textContent);
   return [value, words.join("\\n  ").trim(), Object.fromEntries(lists)];
@@ -65,8 +66,8 @@ def test_for_every_release_the_advice_agrees_with_the_grid_and_the_command(page,
             moves = plan_moves(published, start, None, table.hardware)
             [move] = json.loads(moves_json(moves))["moves"]
             assert moves_text(moves).startswith(f"{table.hardware}: {headline}\n")
-            assert lists == {
-                effect: [entry["case"] for entry in entries]
+            assert {effect: sorted(cases) for effect, cases in lists.items()} == {
+                effect: sorted(entry["case"] for entry in entries)
                 for effect, entries in move.items()
                 if entries and isinstance(entries, list)
             }
@@ -82,13 +83,86 @@ def allowed(old, new):
         return {"untested"}
     if new in BAD:
         return {"keeps" if old in BAD else "has" if old in NO_TRIAL else "brings"}
-    return {"fixes", "untested"} if old in BAD else {None}
+    return {"fixes", "untested"} if old in BAD else {None, "may_fix"} if old in NO_TRIAL else {None}
 
 
 def test_a_card_is_not_warned_of_bugs_that_need_another_card(published):
     cases = {table.hardware.split()[0]: {row.id for row in table.cells} for table in published.tables}
     assert [card for card in ("H100", "A100", "GB10") if "cutlass-fp8-on-ampere" in cases[card]] == ["A100"]
     assert "cutlass-fp8-on-ampere" in cases["A30"], "it has not run there, but could"
+
+
+def choose(page, hardware, release):
+    labels = page.locator("#hardware option").all_inner_texts()
+    page.select_option("#hardware", next(label for label in labels if label.startswith(hardware)))
+    page.select_option("#run", release)
+
+
+@pytest.mark.parametrize(
+    ("case", "hardware", "build"),
+    [
+        ("stop-token-out-of-vocab", "H100 (sm_90, simulated)", "0.24.0"),
+        ("mxfp4-lm-head-marlin-thread-config", "GB10 (sm_121, simulated)", "0.23.0"),
+    ],
+)
+def test_a_fault_comes_with_its_log(page, case, hardware, build):
+    page.goto(f"{page.url}#case={case}&on={hardware}&build={build}")
+    expect(page.locator("#detail details[open] .log mark")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve meta-llama/Llama-3.1-8B-Instruct",
+        "vllm serve org/m-FP8 -tp 2 \\\n --kv-cache-dtype=fp8 --enable-lora --max-model-len -1",
+        'vllm serve org/m -pp=1 --tool-call-parser gemma4 --speculative-config \'{"method": "mtp"}\'',
+        "docker run vllm/vllm-openai org/m --pipeline_parallel_size 2 --distributed-executor-backend ray",
+    ],
+)
+def test_a_pasted_command_leaves_the_bugs_that_the_command_line_does(page, published, command):
+    choose(page, "H100", "0.24.0")
+    page.click("#server summary")
+    page.fill("#serving", command)
+    [move] = plan_moves(published, "0.24.0", None, "H100", features_of_command(command))
+    assert sorted(page.evaluate(READ_GRID)) == sorted(row.id for row in move.rows)
+    assert len(move.rows) < len(move.table.cells)
+    assert "vllm" not in page.url.partition("#")[2]
+
+
+def test_a_plain_chat_server_gets_its_own_bugs_worst_first(page):
+    choose(page, "H100", "0.24.0")
+    page.click("#server summary")
+    page.click("#plain")
+    fixes = page.locator(".fixes li")
+    expect(fixes.first).to_contain_text("kills the engine")
+    expect(fixes.last).to_contain_text("fails one request")
+    expect(page.locator("#choices [value=tool-calls-hide-truncation]")).to_have_count(0)
+    page.get_by_label("tool calls").check()
+    page.click("#choices [value=tool-calls-hide-truncation]")
+    expect(page.locator("#detail")).to_contain_text(re.compile("gives a wrong answer.*Needs.*tool calls"))
+
+
+def test_a_release_that_never_ran_here_is_not_shown_as_unaffected(page):
+    choose(page, "H100", "0.19.0")
+    expect(page.locator(".answer")).to_have_text(
+        re.compile(r"0.19.0 never ran here. It is claimed by \d+ cases")
+    )
+    expect(page.locator(".may_fix [value=ray-pp-layer-keyerror]")).to_have_count(1)
+
+
+@pytest.mark.parametrize(("hardware", "release"), [("A30", "0.19.0"), ("B200", "0.24.0")])
+def test_a_few_cases_give_no_recommendation(page, hardware, release):
+    choose(page, hardware, release)
+    expect(page.locator(".answer")).to_have_text(re.compile("Too few cases|never ran here"))
+
+
+def test_a_result_from_another_card_is_marked_as_that(page):
+    card = "GB10 (sm_121, simulated)"
+    page.goto(f"{page.url}#hardware={card}&case=non-object-body-500&on={card}&build=0.36.0")
+    expect(page.locator("#grid [aria-selected]")).to_have_text(re.compile(r"not run\s+\(. H100\)"))
+    expect(page.locator("#detail .verdict")).to_contain_text("not run")
+    page.click("#detail .elsewhere button")
+    expect(page.locator("#detail dl").first).to_contain_text("H100")
 
 
 def test_a_chosen_move_lists_what_it_brings(page):

@@ -5,11 +5,12 @@ import httpx
 import pytest
 
 from pytest_vllm_repro import ChangedReply, assert_same_reply
+from pytest_vllm_repro.catalogue.features import needs_of
 from pytest_vllm_repro.catalogue.pytest_runs import catalogue
 from pytest_vllm_repro.checks.replies import reply_differences
 from pytest_vllm_repro.checks.speed import THROUGHPUT, Run, speed_change
 from pytest_vllm_repro.qualify.defaults import changed_defaults, defaults_in
-from pytest_vllm_repro.qualify.known_bugs import BugOnBothBuilds, needed_features
+from pytest_vllm_repro.qualify.known_bugs import BugOnBothBuilds
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.verdict.faults import EngineFault
 
@@ -135,12 +136,12 @@ def test_a_known_bug_without_a_verdict_is_neither_new_nor_ruled_out(old, new, is
 
 
 def test_a_case_needs_the_features_that_its_trigger_uses():
-    needed = {test.test.partition("::")[2]: needed_features(test) for test in catalogue().tests}
+    needed = {test.test.partition("::")[2]: needs_of(test).features for test in catalogue().tests}
     assert needed["test_blank_word"] == set()
     assert needed["test_ngram_speculation"] == {"speculation"}
     assert needed["test_prompt_needs_every_block"] == {"fitted context"}
-    assert needed["test_workers_placed_out_of_order"] == {"pipeline_parallel_size", "Ray"}
+    assert needed["test_workers_placed_out_of_order"] == {"pipeline parallelism", "Ray"}
     assert needed["test_input_fills_the_context"] == {"pooling"}
-    assert needed["test_bare_opener"] == {"tool_call_parser", "gemma4 parser"}
-    assert needed["test_fp8_cache"] == {"kv_cache_dtype"}
-    assert "quantization" in needed["test_half_vocabulary"]
+    assert needed["test_bare_opener"] == {"tool calls", "gemma4 parser"}
+    assert needed["test_fp8_cache"] == {"quantised KV cache"}
+    assert "quantised weights" in needed["test_half_vocabulary"]

@@ -14,7 +14,7 @@ from pytest_vllm_repro.matrix.render.page_data import page_data
 from pytest_vllm_repro.support.text import one_line
 
 _ASSETS = Path(__file__).with_name("page")
-_SCRIPTS = ("model.js", "search.js", "answer.js", "grid.js", "detail.js", "controls.js")
+_SCRIPTS = ("model.js", "server.js", "search.js", "answer.js", "grid.js", "detail.js", "controls.js")
 _STYLES = ("page.css", "grid.css")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.catalogue.features import RULES
 from pytest_vllm_repro.matrix.anonymous import hide_paths
 from pytest_vllm_repro.matrix.answers import MatrixReport, Section
 from pytest_vllm_repro.matrix.cases import claimed_ranges, claims, symptoms_of
@@ -18,7 +19,8 @@ from pytest_vllm_repro.matrix.matrix import Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.matrix.moves import best_build, weigh_builds
 from pytest_vllm_repro.matrix.pooling import Devices, PooledResult
 from pytest_vllm_repro.matrix.render import wording
-from pytest_vllm_repro.matrix.render.moves import CLAIMED, EFFECT_HEADINGS, NO_TRIAL, THIN
+from pytest_vllm_repro.matrix.render.moves import CLAIMED, EFFECT_HEADINGS, NO_TRIAL, THIN, TOO_FEW
+from pytest_vllm_repro.support.command_line import SHORT_FLAGS
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import count, one_line, printable, shorten
 from pytest_vllm_repro.verdict.judge import precedence
@@ -42,9 +44,17 @@ def page_data(report: MatrixReport, folder: Path | None, private_paths: bool) ->
         "states": [{"name": state, "meaning": wording.MEANINGS[state]} for state in State],
         "marks": {"stale": wording.STALE, "doubtful": wording.DOUBTFUL},
         "effects": EFFECT_HEADINGS,
-        "words": {"claimed": CLAIMED, "thin": THIN, "noTrial": NO_TRIAL, "confirm": wording.CONFIRM},
+        "words": {
+            "claimed": CLAIMED,
+            "thin": THIN,
+            "noTrial": NO_TRIAL,
+            "tooFew": TOO_FEW,
+            "confirm": wording.CONFIRM,
+        },
         "columns": [{"label": column.label, "kind": column.kind} for column in matrix.columns],
         "rows": [_row(matrix, row) for row in matrix.rows],
+        "rules": RULES,
+        "shortFlags": SHORT_FLAGS,
         "boards": tables,
         "texts": packer.texts,
     }
@@ -54,7 +64,7 @@ def _row(matrix: Matrix, row: Row) -> Json:
     bug = matrix.pool.bugs.get(row.id) if row.kind == "bug" else None
     url = (bug and bug.get("url")) or ""
     url = url if url.startswith(("https://", "http://")) else ""
-    ranges = claimed_ranges(bug)
+    ranges, needs = claimed_ranges(bug), matrix.needs.get(row.id)
     return {
         "id": one_line(row.id),
         "kind": row.kind,
@@ -64,6 +74,11 @@ def _row(matrix: Matrix, row: Row) -> Json:
         "explanation": printable(shorten((bug and bug.get("explanation")) or "", _LONGEST_TEXT)),
         "affects": one_line(" or ".join(ranges)),
         "claimed": [column.order for column in matrix.columns if claims(ranges, matrix.builds[column])],
+        "features": sorted(needs.features) if needs else [],
+        "needs": one_line(str(needs or "")),
+        "impact": matrix.impacts[row],
+        "rank": matrix.impacts[row].rank,
+        "onAnyCard": row in matrix.on_any_card,
         "symptoms": [symptom.to_json() for symptom in symptoms_of(bug)],
         "tests": [
             {

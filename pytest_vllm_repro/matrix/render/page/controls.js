@@ -12,6 +12,7 @@ function draw() {
   for (const button of byId("by").children) button.ariaPressed = button.value === view.by;
   byId("reset").hidden = FILTERS.every((name) => !view[name]);
   byId("group").parentElement.hidden = view.hardware !== ALL || view.by === "card";
+  drawServer();
   drawAnswers();
   drawGrid();
   drawDetail();
@@ -111,6 +112,7 @@ function followAddress() {
 
 addTheme();
 addLegend();
+addServer();
 addFilters();
 onCell("click", (cell) => openDetail(placeOf(cell)));
 onCell("mouseover", pointAt);

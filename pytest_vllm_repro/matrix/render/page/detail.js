@@ -22,6 +22,8 @@ function drawDetail() {
   const [spec, version, id, commit, buildOption] = line.board.builds[column.index] ?? [];
   const outcomes = outcomesAt(line, column);
   const decisive = outcomes.find(({ test }) => test === line.row.tests[cell.lead]);
+  const other = elsewhere(line, column);
+  const showOther = () => openDetail({ line: other, column });
   const parts = [
     element(
       "header", {},
@@ -30,8 +32,11 @@ function drawDetail() {
     ),
     element("p", {}, element("b", {}, line.row.title), " ", line.row.url ? element("a", { href: line.row.url, rel: "noreferrer" }, line.row.report) : line.row.report),
     element("p", { className: "verdict" }, badge(cell), " ", [cell.state.meaning, cell.doubtful && data.marks.doubtful, cell.stale && data.marks.stale].filter(Boolean).join("; ")),
+    other && element("p", { className: "elsewhere" }, "This bug needs no particular card. It was ", element("button", { type: "button", className: "link", onclick: showOther }, onOther(other, column)), "."),
     ...paragraphs("What the case says", line.row.explanation),
     facts({
+      Effect: line.row.impact && `It ${line.row.impact}.`,
+      Needs: line.row.needs,
       Build: [column.label, spec !== column.label && spec && `spec ${spec}`, id && `id ${id}`].filter(Boolean).join(", "),
       Version: version !== column.label && version,
       Commit: commit,

@@ -5,8 +5,8 @@ const grid = byId("grid");
 let shown = {};
 
 function drawGrid() {
-  const { lines, columns, untested, elsewhere } = visible();
-  drawHidden(untested, elsewhere);
+  const { lines, columns, untested, onOtherHardware } = visible();
+  drawHidden(untested, onOtherHardware);
   const layout = view.by === "card" ? "card" : view.group;
   const same = (now, before) => now.length === before?.length && now.every((item, index) => item === before[index]);
   if (layout === shown.layout && same(lines, shown.lines) && same(columns, shown.columns)) return;
@@ -30,12 +30,12 @@ function drawGrid() {
   if (isNewWidth) byId("scroller").scrollLeft = layout === "card" ? 0 : grid.scrollWidth;
 }
 
-function drawHidden(untested, elsewhere) {
+function drawHidden(untested, onOtherHardware) {
   const button = (text, values) => element("button", { type: "button", className: "link", onclick: () => change(values) }, text);
   const unknown = new Set(untested.map((line) => line.row)).size;
   const notes = [
     unknown && element("p", {}, `${counted(unknown, "more case")} had no fair trial here. Untested does not mean unaffected. `, button("Show all", { only: "" })),
-    elsewhere && element("p", {}, `${counted(elsewhere, "more case")} would match on other hardware. `, button("Show all hardware", { hardware: ALL })),
+    onOtherHardware && element("p", {}, `${counted(onOtherHardware, "more case")} would match on other hardware. `, button("Show all hardware", { hardware: ALL })),
   ];
   byId("hidden-rows").replaceChildren(...notes.filter(Boolean));
 }
@@ -88,7 +88,15 @@ function drawRow(name, { title, affects, claimed }, history, places) {
   for (const { line, column } of places) {
     const byCard = shown.layout === "card";
     const build = byCard && line.cells[column.index] ? column.label : "";
-    row.append(blankCell(cellAt(line, column), build, !byCard && claimed.includes(column.index)).cloneNode(true));
+    const cell = blankCell(cellAt(line, column), build, !byCard && claimed.includes(column.index)).cloneNode(true);
+    const other = !byCard && elsewhere(line, column);
+    if (other) {
+      const { state } = cellAt(other, column);
+      cell.classList.add("elsewhere");
+      cell.textContent = shown.dense ? `(${state.sign})` : `not run\n(${state.sign} ${other.board.label.replace(/ \(.*/, "")})`;
+      cell.ariaLabel += `; ${onOther(other, column)}`;
+    }
+    row.append(cell);
   }
   return row;
 }

@@ -43,6 +43,17 @@ function cellAt(line, column) {
   return { state: STATES[state], tally, stale, doubtful, lead };
 }
 
+// A bug that needs no particular card has its result from the best-measured hardware that ran it, where this one did not.
+const BOARDS_BY_RESULTS = data.boards.toSorted((one, other) => fairCells(other) - fairCells(one));
+
+function elsewhere(line, column) {
+  if (!line.row.onAnyCard || !line.applies || line.cells[column.index]) return undefined;
+  line.others ??= BOARDS_BY_RESULTS.map((board) => LINES.find((other) => other.board === board && other.row === line.row));
+  return line.others.find((other) => isFair(cellAt(other, column).state));
+}
+
+const onOther = (other, column) => `${cellAt(other, column).state.name} on ${other.board.label}`;
+
 function outcomesAt(line, column) {
   return line.outcomes.flatMap((outcomes, index) => {
     if (!outcomes[column.index]) return [];
@@ -64,7 +75,7 @@ const view = {};
 
 function readAddress() {
   const found = new URLSearchParams(location.hash.slice(1));
-  for (const name of [...FILTERS, "hardware", "run", "target", "by", "case", "on", "build"]) view[name] = found.get(name) ?? "";
+  for (const name of [...FILTERS, "hardware", "run", "target", "uses", "by", "case", "on", "build"]) view[name] = found.get(name) ?? "";
 }
 
 function writeAddress(newEntry) {

@@ -58,7 +58,7 @@ function findRows(query) {
 
 // What the filters leave. `untested` are the lines that a filter by state hides although nothing is known of them.
 function visible() {
-  const rows = new Set(findRows(view.q));
+  const rows = new Set(findRows(view.q).filter(reachesMe));
   const everywhere = view.by === "card" || (view.q.trim() && !view.hardware);
   const boards = everywhere ? data.boards : chosenBoards();
   let found = LINES.filter((line) => rows.has(line.row) && boards.includes(line.board) && (line.applies || view.by === "card"));
@@ -79,6 +79,6 @@ function visible() {
     lines: found.filter(isShown),
     columns,
     untested: found.filter((line) => line.applies && !isShown(line) && !has(line, isFair)),
-    elsewhere: view.q.trim() ? rows.size - new Set(found.map((line) => line.row)).size : 0,
+    onOtherHardware: view.q.trim() ? rows.size - new Set(found.map((line) => line.row)).size : 0,
   };
 }

@@ -7,7 +7,6 @@ or permuted, so a reference that undoes such a layout holds only on the releases
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -86,8 +85,15 @@ class Arguments:
         return self._mode is Mode.VALUES
 
     def hand_to(self, reference: Reference) -> None:
-        with contextlib.suppress(_NothingToCompute):
+        # vLLM changes torch's default while it loads a model, and a kernel's own arithmetic must not follow.
+        callers_dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
             reference(self)
+        except _NothingToCompute:
+            pass
+        finally:
+            torch.set_default_dtype(callers_dtype)
         # An option that the reference never looked at, perhaps a new one, may have changed the values.
         if self._unread and self._mode is Mode.VALUES:
             raise NoValues(", ".join(sorted(self._unread)))
