@@ -15,7 +15,7 @@ jobs:
   newest:
     name: Lint and test
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     permissions:
       contents: read
     steps:
@@ -28,3 +28,4 @@ jobs:
       - run: exec make lock UPGRADE=--upgrade
       - run: exec git diff requirements-dev.lock
       - run: exec .ci/run
+      - run: exec make test-long

@@ -4,7 +4,7 @@ import pytest
 
 from tests.workflows.runner import Job, serve_github
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.long]
 
 
 def test_two_runs_of_the_action_publish_a_real_fix(tmp_path):

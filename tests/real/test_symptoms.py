@@ -44,6 +44,7 @@ def test_real_nan_logits_and_a_real_leak_are_seen(tmp_path):
     ], [each["reason"] for each in records]
 
 
+@pytest.mark.long
 def test_a_real_pair_transfers_kv_under_load(tmp_path):
     control = f"{shipped_cases_dir()}/test_disagg_prefill.py::test_through_files"
     [record] = run_tests([control], [BUILD], results=tmp_path)

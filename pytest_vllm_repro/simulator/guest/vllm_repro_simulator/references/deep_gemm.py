@@ -64,6 +64,14 @@ def product(call: Arguments) -> None:
     call.d.copy_(result if call.c is None else result + call.c)
 
 
+def product_and_squares(call: Arguments) -> None:
+    """The caller adds up the splits, so the first one gets the whole of each sum."""
+    call.ignore("num_splits")
+    left = call.a.float()
+    for out, sums in ((call.d, left @ call.b.float().T), (call.sqr_sum, left.square().sum(-1))):
+        out.zero_().view(-1, *sums.shape)[0] = sums
+
+
 def product_by_rows(call: Arguments) -> None:
     """Each row names its group, and -1 marks padding."""
     call.may_lack("grouped_layout m_indices")

@@ -94,7 +94,7 @@ def merge_states(call: Arguments) -> None:
 
 
 def share_out_work(call: Arguments) -> None:
-    """Only FlashAttention's own kernel reads the result."""
+    """Only the library's own kernel reads the result."""
     call.ignore_the_rest()
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ..card import IllegalAccess
 from .contract import KNOWN_RELEASES, Arguments, Kernel, NoValues, checked, is_among, release
 from .formats import FP8, largest, narrowed, power_of_two_above, to_e8m0
-from .layers import angles_at, turn
+from .layers import angles_at, rms, turn
 
 _FP8 = {"fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": torch.float8_e5m2}
 _LATENT, _TILE = 512, 128
@@ -40,6 +40,22 @@ def write_by_token(call: Arguments) -> None:
     check_slots(slots, *call.shape_of("key_cache")[:2])
     write(call.key_cache, slots, call.key, kind, call.k_scale)
     write(call.value_cache, slots, call.value, kind, call.v_scale)
+
+
+def norm_rotate_and_write(call: Arguments) -> None:
+    slots, kind, pairs = call.slot_mapping, call.kv_cache_dtype, call.rotary_pairs
+    check_slots(slots, *call.shape_of("k_cache")[:2])
+    heads = call.qkv.unflatten(1, (-1, call.head_dim))
+    queries, keys, values = heads.split([call.num_q_heads, call.num_kv_heads, call.num_kv_heads], 1)
+    angles = torch.cat([angles_at(call.positions, table)[:, :pairs] for table in (call.cos, call.sin)], 1)
+    for part, weight, out in ((queries, call.q_weight, call.q_out), (keys, call.k_weight, call.k_out)):
+        normal = (rms(part, call.epsilon) * (weight.float() + call.norm_weight_bias)).to(part.dtype)
+        turned = turn(normal.float(), angles, is_neox=True).to(part.dtype).view(out.shape)
+        scaled = turned.float() / call.q_scale
+        out.copy_(narrowed(scaled, FP8) if out.dtype == FP8 else turned)
+    call.v_out.copy_(values.reshape(call.v_out.shape))
+    write(call.k_cache, slots, call.k_out.unflatten(1, (-1, call.head_dim)), kind, call.k_scale)
+    write(call.v_cache, slots, values, kind, call.v_scale)
 
 
 def write_by_head(call: Arguments) -> None:
@@ -174,6 +190,7 @@ def convert(call: Arguments) -> None:
 
 OPERATORS: dict[str, Kernel] = {
     "_C_cache_ops::reshape_and_cache_flash": Kernel(write_by_token),
+    "_C::fused_qknorm_rope_cache": Kernel(norm_rotate_and_write),
     "_C_cache_ops::reshape_and_cache": Kernel(write_by_head),
     "_C_cache_ops::concat_and_cache_mla": Kernel(write_latent),
     "_C_cache_ops::concat_and_cache_mla_rope_fused": Kernel(rotate_and_write_latent),
