@@ -21,13 +21,13 @@ _SAMPLE_ENDING = re.compile(r"_(?:total|count)$")
 
 def broken_facts(package: Path, release: str) -> list[str]:
     """Name each fact that should hold for `release`, and that the `vllm` folder `package` contradicts."""
-    source = Source(package)
+    source = BuildSource(package)
     return [
         f"{fact.kind} {fact.name!r}" for fact in FACTS if fact.holds_for(release) and not source.has(fact)
     ]
 
 
-class Source:
+class BuildSource:
     def __init__(self, package: Path) -> None:
         self._package = package
         self._texts = {

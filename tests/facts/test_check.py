@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pytest_vllm_repro.facts.check import FACTS, Source, broken_facts
+from pytest_vllm_repro.facts.check import FACTS, BuildSource, broken_facts
 from pytest_vllm_repro.facts.fact import Fact
 from pytest_vllm_repro.guest.script.vllm_repro_script import COUNTED_METHODS, OUTPUTS_MODULE
 from pytest_vllm_repro.support.paths import PACKAGE_DIR
@@ -39,9 +39,9 @@ class Core:
 def test_a_renamed_fact_is_gone_although_a_comment_still_has_it(tmp_path, fact, old, new):
     (package := tmp_path / "vllm").mkdir()
     (package / "core.py").write_text(CORE)
-    assert Source(package).has(fact)
+    assert BuildSource(package).has(fact)
     (package / "core.py").write_text(CORE.replace(old, new))
-    assert not Source(package).has(fact)
+    assert not BuildSource(package).has(fact)
 
 
 def test_a_fact_is_missed_by_name_and_only_in_its_own_releases(tmp_path):

@@ -46,8 +46,17 @@ def build():
 
 
 def test_every_fact_is_in_the_source(build):
-    broken = broken_facts(build.site_packages / "vllm", build.version)
+    broken = broken_facts(build.vllm_site / "vllm", build.version)
     assert not broken, f"vLLM {build.version} no longer has:\n" + "\n".join(broken)
+
+
+def test_what_is_renamed_in_a_copy_is_reported_by_name(build, tmp_path):
+    renamed = ("Dumping scheduler output", "vllm:num_preemptions", "has_unfinished_requests")
+    for file in (build.vllm_site / "vllm").rglob("*.py"):
+        (copy := tmp_path / file.relative_to(build.vllm_site)).parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(re.sub("|".join(renamed), "renamed", file.read_text()))
+    broken = broken_facts(tmp_path / "vllm", build.version)
+    assert [name for name in renamed if not any(name in fact for fact in broken)] == []
 
 
 def test_a_running_engine_shows_the_lines_metrics_and_titles(build, tmp_path):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .contract import Arguments, NoValues, checked
+from .formats import from_e8m0
 
 _BLOCK = 128
 
@@ -34,12 +35,8 @@ def scaled(values: Tensor, scales: Tensor, rows: int, columns: int = _BLOCK) -> 
     if values.dtype != torch.float8_e4m3fn:
         raise NoValues("FP4 values")
     if scales.dtype == torch.int32:
-        scales, rows = (
-            (scales.flatten().view(torch.uint8).view(len(scales), 4 * scales.shape[1]).int() << 23).view(
-                torch.float32
-            ),
-            1,
-        )
+        # `contiguous` would keep the odd stride of a dimension of one.
+        scales, rows = from_e8m0(scales.new_empty(scales.shape).copy_(scales)), 1
     spread = scales.repeat_interleave(rows, 0)[: len(values)].repeat_interleave(columns, 1)
     return values.float() * spread[:, : values.shape[1]]
 
