@@ -29,6 +29,7 @@ def describe(run: BisectRun, boundary: Boundary, results: Path) -> dict[str, Any
     assert hit
     between = candidates[boundary.before + 1 : boundary.after]
     suspects = candidates[boundary.before + 1 : boundary.after + 1]
+    edits = (before["build"].get("edit"), after["build"].get("edit"))
     return {
         "test": hit["test"],
         "case": hit["case"],
@@ -51,7 +52,11 @@ def describe(run: BisectRun, boundary: Boundary, results: Path) -> dict[str, Any
             for candidate in run.build_range.candidates_with_replaced()
             if (tried := trials_of(history, candidate.label))
         ],
-        "notes": [*run.notes, *_limits(run, boundary)],
+        "notes": [
+            *run.notes,
+            *_limits(run, boundary),
+            *filter(None, (edit and edit["untested"] for edit in edits)),
+        ],
     }
 
 

@@ -55,6 +55,7 @@ class Edit:
 
     wheel_id: str
     wheel: str
+    wheel_release: Version | None
     site: Path  # holds the edited `vllm` package, and the edit as a patch
     untested: str | None  # a sentence on the changes that only a compiler could bring in
     outside: str | None  # a sentence on a patch's files that are not part of the wheel
@@ -103,6 +104,11 @@ class Build:
         """Edits of one wheel share the caches that are keyed by what is compiled."""
         return self.edit.wheel_id if self.edit else self.id
 
+    @property
+    def runs_like(self) -> Version | None:
+        """The release whose options and habits it has. An edit is no release, but has those of its wheel."""
+        return self.edit.wheel_release if self.edit else self.release
+
     def install_files(self) -> dict[str, str]:
         """Return the files that `install_script` needs beside it, by name."""
         patch = {Edit.PATCH_FILE: (self.edit.site / Edit.PATCH_FILE).read_text("utf-8")} if self.edit else {}
@@ -118,7 +124,10 @@ class Build:
     def install_script(self) -> str:
         """Shell lines that make this environment in `$VENV` and export what its engines need."""
         lines = [f"# {' '.join(note.split())}" for note in self.notes]
+        checksum = hashlib.sha256(self.install_files().get(Edit.PATCH_FILE, "").encode()).hexdigest()
         lines += [
+            f'[ ! -e "$VENV/edit" ] || grep -q {checksum} "$VENV/edit" ||',
+            '  { echo "Cannot tell: VENV holds another edit of vLLM. Name a new folder." >&2; exit 2; }',
             'command -v uv >/dev/null || { echo "This script needs uv: pip install uv" >&2; exit 2; }',
             f'[ -x "$VENV/bin/python" ] || uv venv --no-project --python {self.python_version} "$VENV"',
             'uv pip install --python "$VENV/bin/python" --no-deps -r "$(dirname "$0")/requirements.txt"',
@@ -134,13 +143,12 @@ class Build:
         if self.edit:
             site = f'"$VENV"/lib/python{self.python_version}/site-packages'
             patch = f'"$(dirname "$0")/{Edit.PATCH_FILE}"'
-            checksum = hashlib.sha256(self.install_files()[Edit.PATCH_FILE].encode()).hexdigest()
             redacted = f"Cannot tell: {Edit.PATCH_FILE} was redacted. Set PYTHON to a build with the edit."
             lines += [
                 f'sha256sum <{patch} | grep -q {checksum} || {{ echo "{redacted}" >&2; exit 2; }}',
-                'if [ ! -e "$VENV/edited" ]; then',
+                'if [ ! -e "$VENV/edit" ]; then',
                 f"  [ ! -s {patch} ] || git -C {site} --git-dir=/dev/null apply --whitespace=nowarn <{patch}",
-                '  touch "$VENV/edited"',
+                f'  echo {checksum} >"$VENV/edit"',
                 "fi",
             ]
         if "LD_PRELOAD" in self.env:

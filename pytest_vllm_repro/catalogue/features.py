@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, Catalogue
 from pytest_vllm_repro.logs.commands import commands_in
 from pytest_vllm_repro.support.errors import BadInput
+from pytest_vllm_repro.support.text import count
 
 
 class Rule(NamedTuple):
@@ -28,7 +29,11 @@ RULES = (
     Rule("Ray", "distributed_executor_backend|vllm_cluster", "ray|true"),
     Rule("speculation", "speculative_config|speculative_model|spec_method"),
     Rule("quantised weights", "quantization|quantization_config"),
-    Rule("quantised weights", "model", r".*(fp[48]|int[48]|awq|gptq|gguf|bnb|w\da\d|gpt-oss).*"),
+    Rule(
+        "quantised weights",
+        "model",
+        r".*(fp[48]|int[48]|awq|gptq|gguf|bnb|w\da\d|gpt-oss|deepseek-[vr]|kimi-k|minimax-m).*",
+    ),
     Rule("quantised KV cache", "kv_cache_dtype", "(?!(none|auto|b?float16)$).*"),
     Rule("KV transfer", "kv_transfer_config|vllm_pair"),
     Rule("LoRA", "enable_lora"),
@@ -39,7 +44,7 @@ RULES = (
     Rule("reasoning parser", "reasoning_parser"),
     Rule("structured output settings", "structured_outputs_config"),
     Rule("media cache size", "mm_processor_cache_gb", "(?!none$).*"),
-    Rule("pooling", "runner", "pooling"),
+    Rule("pooling", "runner|convert|task", "pooling|embed.*|classify|reward|score"),
     Rule("pooling", "model", ".*(embed|rerank).*"),
     Rule("fitted context", "max_model_len", "-1|auto"),
 )
@@ -78,7 +83,10 @@ def features_of_command(line: str) -> set[str]:
         raise BadInput(
             f"{line[:200]!r} starts no server. Quote a whole command, as in 'vllm serve MODEL -tp 2'."
         )
-    return features({"model": launch.model, **dict.fromkeys(launch.unreadable, True), **launch.options})
+    unknown = [name for name in launch.unreadable if any(re.fullmatch(rule.option, name) for rule in RULES)]
+    if unknown := [*unknown, *{"config"} & {*launch.options, *launch.unreadable}]:
+        raise BadInput(f"That command does not spell out its {unknown[0]}. Write the values into it.")
+    return features({"model": launch.model, **launch.options})
 
 
 def needs_of(test: CaseTest) -> Needs:
@@ -93,12 +101,23 @@ def needs_of(test: CaseTest) -> Needs:
 
 
 def needs_by_case(known: Catalogue) -> dict[str, Needs]:
-    """Return what each bug's least demanding trigger needs."""
+    """Return what each bug's least demanding trigger needs, less any feature that another does without."""
     found: dict[str, list[Needs]] = {}
     for test in known.tests:
         if test.role == "trigger" and test.case:
             found.setdefault(test.case, []).append(needs_of(test))
-    return {case: min(own, key=lambda needs: len(needs.features)) for case, own in found.items()}
+    return {
+        case: min(own, key=lambda needs: len(needs.features))._replace(
+            features=frozenset.intersection(*(needs.features for needs in own))
+        )
+        for case, own in found.items()
+    }
+
+
+def left_out_note(needs: Mapping[str, Needs], used: set[str]) -> str:
+    unused = [own.features - used for own in needs.values() if not own.features <= used]
+    named = ", ".join(sorted(set().union(*unused), key=str.lower)) or "nothing"
+    return f"Left out {count(len(unused), 'case')}, since the command shows no use of: {named}."
 
 
 def _options_of(test: CaseTest) -> Iterator[tuple[str, object]]:

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from pytest_vllm_repro.catalogue.features import features_of_command, needs_by_case
+from pytest_vllm_repro.catalogue.features import features_of_command, left_out_note, needs_by_case
 from pytest_vllm_repro.catalogue.pytest_runs import CaseTest, catalogue
 from pytest_vllm_repro.cli.options import AsJson, Serving
-from pytest_vllm_repro.support.output import emit_json
+from pytest_vllm_repro.support.output import emit_json, say
 from pytest_vllm_repro.support.text import one_line
 from pytest_vllm_repro.verdict.bug import bug_to_json
 
@@ -27,7 +27,7 @@ def cases(
     ]
     least = needs_by_case(known)
     if serving is not None:
-        used = features_of_command(serving)
+        say(left_out_note(least, used := features_of_command(serving)))
         listed = [
             (bug, tests) for bug, tests in listed if bug.id not in least or least[bug.id].features <= used
         ]
@@ -48,7 +48,7 @@ def cases(
         if bug.id in least and least[bug.id].features:
             print(f"  uses:    {', '.join(sorted(least[bug.id].features))}")
         print(f"  report:  {one_line(bug.url)}\n" if bug.url else "")
-    if not listed:
+    if not known.bugs:
         print("No test there has a bug marker.")
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_vllm_repro.catalogue.features import features_of_command, needs_by_case
+from pytest_vllm_repro.catalogue.features import features_of_command, left_out_note, needs_by_case
 from pytest_vllm_repro.catalogue.pytest_runs import Catalogue, catalogue
 from pytest_vllm_repro.cli import options as shared
 from pytest_vllm_repro.matrix.anonymous import without_paths
@@ -88,8 +88,9 @@ def matrix(
         current = _load(folders or [Path("vllm-results")], hide_paths, known)
         report = make_report(current, _load(baseline, hide_paths, known) if baseline else None)
         if asks_move:
-            if used is not None and not known:
-                current.needs = needs_by_case(catalogue())
+            if used is not None:
+                current.needs = current.needs or needs_by_case(catalogue())
+                _tell(left_out_note(current.needs, used))
             moves = plan_moves(current, start, target, hardware, used)
             text = moves_json(moves) if form is Format.json else moves_text(moves)
         else:

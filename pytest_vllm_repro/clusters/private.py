@@ -43,7 +43,7 @@ class PrivateCluster(Cluster):
         check_nodes(launcher, nodes)
         if "ray" not in launcher.build.packages and launcher.build.image:
             # vLLM's images have had no Ray since 0.18.
-            launcher.add_package(ray_requirement(launcher.build.platform, launcher.build.release))
+            launcher.add_package(ray_requirement(launcher.build.platform, launcher.build.runs_like))
             launcher.lease.notes.append(
                 "the image has no Ray, so one of the image's date was mounted into it"
             )

@@ -38,11 +38,13 @@ def comment(found: Reproduction) -> str:
     record = found.record
     where = f"vLLM {code_span(record['build']['spec'])} and {code_span(hardware_label(record['hardware']))}"
     lines = [
-        f"I reproduced this on {where}, with {found.attempt} and random weights.",
+        f"I reproduced this on {where}, with {found.attempt}. The weights were not the real ones.",
         "",
         f"- Error: {code_span(one_line(explanation(record), 300))}",
         f"- Releases: {_releases(found)}",
     ]
+    if found.left_out:
+        lines.append(f"- Left out of the report's command: {', '.join(map(code_span, found.left_out))}")
     if avoiding := _avoiding_changes(found):
         lines.append(f"- The reduced case ran clean without {' or '.join(map(code_span, avoiding))}.")
     lines += ["", f"The test is {code_span(found.case_file.name)}, for pytest-vllm-repro."]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from packaging.version import Version
+
 from pytest_vllm_repro.bisection.installs import Installs
 from pytest_vllm_repro.bisection.resume import resume_file_for
 from pytest_vllm_repro.builds.spec import Spec
@@ -20,6 +22,20 @@ class ReleaseSearch:
 
     releases: Sequence[Spec]
     tried: dict[int, Record] = field(default_factory=dict)
+    seen_after: int = -1
+    """For a report from a nightly or a fork, the place of the last release before it."""
+
+    def begin(self, reported: Record) -> int:
+        """Take in the run of the report's own build, and return its place."""
+        version = Version(Version(reported["build"]["version"] or "0").public)
+        # A build that is older than every release has lost its tags, and may be of any age.
+        earlier = sum(bool(spec.release and spec.release < version) for spec in self.releases)
+        is_listed = any(spec.release == version for spec in self.releases)
+        if reported["build"].get("release") and is_listed:
+            self.tried[earlier] = reported
+        else:
+            self.seen_after = (earlier or len(self.releases)) - 1
+        return earlier
 
     def next(self, reported: int) -> int | None:
         """Return the place of the release that says most about a bug which was seen at `reported`."""
@@ -35,13 +51,14 @@ class ReleaseSearch:
 
     def first_without(self) -> int | None:
         """Return the earliest clean release after the last one with the bug."""
-        last = max(self.places("reproduced"), default=-1)
-        return next((place for place in self.places("clean") if place > last), None)
+        return next((place for place in self.places("clean") if place > self._last_with()), None)
+
+    def _last_with(self) -> int:
+        return max([self.seen_after, *self.places("reproduced")])
 
     def between(self) -> range:
         """Return the releases that may hold the fix, before the first that is known to."""
-        fixed = self.first_without()
-        return range(max(self.places("reproduced"), default=fixed or 0) + 1, fixed or 0)
+        return range(self._last_with() + 1, self.first_without() or 0)
 
     def undecided(self) -> list[int]:
         return [place for place in self.between() if place not in self.tried]

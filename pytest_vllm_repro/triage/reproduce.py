@@ -8,10 +8,12 @@ from pathlib import Path
 from pytest_vllm_repro.builds.cache.installed import is_installed
 from pytest_vllm_repro.catalogue.chosen import ChosenTest, choose_test
 from pytest_vllm_repro.logs.reader import Reading
+from pytest_vllm_repro.models import GeneratedModel
 from pytest_vllm_repro.records.record import Record, explanation
 from pytest_vllm_repro.reduce.session import Reduction, ReductionSession
 from pytest_vllm_repro.scenario.sizes import device_count
 from pytest_vllm_repro.simulator.cards import MOST_CARDS, SimulatedHost
+from pytest_vllm_repro.support.command_line import flag_of
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.text import one_line
@@ -25,8 +27,6 @@ from pytest_vllm_repro.verdict.judge import precedence
 
 PytestOptions = Callable[[SimulatedHost | None], Sequence[str]]
 
-_AS_REPORTED = "the report's own launch"
-
 
 @dataclass
 class Reproduction:
@@ -38,6 +38,8 @@ class Reproduction:
     """A few words on that attempt."""
     releases: ReleaseSearch
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """The report's flags that the attempt did not have."""
     reduction: Reduction | None = None
 
     @property
@@ -57,6 +59,8 @@ class Reproducer:
         chosen, found = self._try_attempts(drafts, case_file)
         if found.record["verdict"] != "reproduced":
             return found
+        kept = drafts[found.attempt].scenario.launch.flags
+        found.left_out = [flag_of(name) for name in reading.options if name not in kept]
         if gpu_fault_in(draft.cause):
             found.notes.append(
                 "A GPU fault surfaces at whichever call comes next, so it was matched by its kind and by the "
@@ -76,7 +80,16 @@ class Reproducer:
         drafts = {label: replace(small, scenario=scenario) for label, scenario in scenarios.items()}
         if self._setting.card:
             whole = draft_case(reading, case_file, source, must_be_generated=True, full_size=True)
-            drafts = {_AS_REPORTED: replace(whole, scenario=as_reported(whole.scenario)), **drafts}
+            model = whole.scenario.launch.model
+            size = (
+                "at full size" if isinstance(model, GeneratedModel) and model.is_full_size else "in miniature"
+            )
+            drafts = {
+                f"the report's flags and its kind of model {size}": replace(
+                    whole, scenario=as_reported(whole.scenario)
+                ),
+                **drafts,
+            }
         return {
             label: replace(
                 draft,
@@ -97,7 +110,8 @@ class Reproducer:
         say(f"{plan}{ray} If the crash shows, other releases are installed and tried too.")
 
     def _try_attempts(self, drafts: dict[str, Draft], case_file: Path) -> tuple[ChosenTest, Reproduction]:
-        notes, tried = list(self._setting.notes), {}
+        notes = list(self._setting.notes)
+        tried: dict[str, tuple[ChosenTest, Record]] = {}
         for number, (label, draft) in enumerate(drafts.items()):
             count = device_count(draft.scenario.launch.options)
             draft.write(case_file, overwrite=bool(number))
@@ -122,10 +136,8 @@ class Reproducer:
     def _try_releases(self, chosen: ChosenTest, found: Reproduction, budget: int) -> None:
         """The newest is tried whatever the budget."""
         search, deadline, runner = found.releases, time.monotonic() + budget, ReleaseRunner(chosen)
-        release = self._setting.build.release
-        own = [place for place, spec in enumerate(search.releases) if spec.release == release]
-        search.tried |= dict.fromkeys(own, found.record)
-        while search.releases and (place := search.next(own[0] if own else 0)) is not None:
+        reported = search.begin(found.record)
+        while search.releases and (place := search.next(reported)) is not None:
             if found.newest and time.monotonic() >= deadline:
                 return
             say(f"Trying {search.releases[place]}.")

@@ -27,7 +27,8 @@ def fatal_request(reading: Reading, real_model: bool, todo: list[str]) -> tuple[
         else "This is a stand-in"
     )
     todo.append(f"Send the request that killed the engine. {known}.")
-    body: dict[str, Any] = {"model": OWN_MODEL, "prompt": "Hello", "max_tokens": 16, **reading.sampling}
+    body: dict[str, Any] = {"model": OWN_MODEL, "prompt": "Hello", "max_tokens": 16}
+    body |= {name: value for name, value in reading.sampling.items() if value != "..."}
     if not (real_model or "min_tokens" in body):
         # vLLM adds the real model's own stop tokens, which a generated vocabulary lacks.
         body.pop("stop_token_ids", None)
@@ -44,7 +45,7 @@ def with_traffic(scenario: Scenario, dumped_lengths: Sequence[int]) -> Scenario:
     [first] = scenario.steps
     assert isinstance(first, Request)
     fields = {name: value for name, value in first.body.items() if name not in ("prompt", "messages")}
-    fields["max_tokens"] = max(_REPLY_TOKENS, fields.get("min_tokens", 0))
+    fields["max_tokens"] = max(_REPLY_TOKENS, size_of(fields, "min_tokens"))
     longest = _context_length(scenario) - fields["max_tokens"]
     batches = [tuple(dumped_lengths), *((length,) * size for size, length in _VARIATIONS)]
     fitting = dict.fromkeys(tuple(min(length, longest) for length in batch) for batch in batches if batch)

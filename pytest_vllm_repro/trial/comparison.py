@@ -33,7 +33,7 @@ def on_same_devices(engines: TrialEngines, build: Build) -> TrialEngines:
         )
     if lease.cpu_env:
         # Releases spell their thread binding differently. The number of threads must stay.
-        for_release = cpu.thread_env(list(lease._ticket.claim.held), len(lease.devices), 0, build.release)
+        for_release = cpu.thread_env(list(lease._ticket.claim.held), len(lease.devices), 0, build.runs_like)
         lease.cpu_env = for_release | {"OMP_NUM_THREADS": lease.cpu_env["OMP_NUM_THREADS"]}
     launcher = replace(own, build=build, lease=lease, packages=(), extras=None)
     if own.simulation:

@@ -115,7 +115,7 @@ class Trial:
 
     def _require(self, build: Build | None) -> None:
         self.devices.require(self.plan, build)
-        if reason := self.plan.lacks_release((build or self.plan.spec).release):
+        if reason := self.plan.lacks_release(build.runs_like if build else self.plan.spec.release):
             raise Unavailable(reason)
 
     @property

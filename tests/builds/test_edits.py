@@ -148,6 +148,13 @@ def test_a_patch_is_read_as_people_save_it(patch, as_saved):
     assert build.edit.outside.endswith("not part of the wheel: tests/test_top.py.")
 
 
+def test_a_patch_reaches_a_file_with_brackets_and_one_that_it_moves_away(patch):
+    config = "vllm/configs/block_shape=[128,128].json"
+    patch({config: "{}", "vllm/old.py": None, "tools/old.py": SOURCES["vllm/old.py"]})
+    site = install(f"fix.patch over {WHEEL}").vllm_site
+    assert ((site / config).read_text(), (site / "vllm/old.py").exists()) == ("{}", False)
+
+
 def test_a_series_of_mailed_patches_applies_in_order(clone, upstream, tmp_path):
     for number in (2, 3):
         save(clone, {"vllm/sampler.py": f"def top():\n    return {number}\n"})

@@ -88,6 +88,7 @@ def test_the_answer_in_words(matrix_command, tmp_path):
         ("--from=0.7", "name one of: 0.19.0"),
         ("--hardware=h1", f"Name one of: {H100}"),
         ("--from=0.19.0 --format=csv", "text or JSON"),
+        ("--serving=nonsense", "starts no server"),
     ],
 )
 def test_bad_input(matrix_command, tmp_path, options, message):

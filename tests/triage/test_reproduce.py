@@ -187,6 +187,16 @@ def test_other_releases_are_tried_by_halves(verdicts, tried, first_without, unde
     assert (order, search.first_without(), [*search.between()]) == (tried, first_without, undecided)
 
 
+@pytest.mark.parametrize(
+    ("version", "between"), [("0.17.1.dev5+gabcdef1", [2]), ("0.18.1.dev5", []), ("0.1.dev9", [])]
+)
+def test_a_nightlys_bug_is_not_called_fixed_by_a_release_that_is_older_or_untried(version, between):
+    search = ReleaseSearch(RELEASES)
+    search.begin({"build": {"version": version, "release": False}, "verdict": "reproduced"})
+    search.tried[3] = {"verdict": "clean"}
+    assert ([*search.between()], search.first_without()) == (between, 3 if between else None)
+
+
 def test_the_next_step_is_the_command_with_what_the_report_lacks(tmp_path):
     (tmp_path / "my log").write_text(f"GPU 0: NVIDIA L4\n{LLAMA}{CRASH}")
     answer = TriageAnswer(read_logs(str(tmp_path / "my log")), named="my log")

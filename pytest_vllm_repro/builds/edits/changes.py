@@ -1,5 +1,6 @@
 """What a checkout or a patch changes in a wheel."""
 
+import glob
 import re
 import shutil
 import tempfile
@@ -68,8 +69,13 @@ def changes_of_patch(spec: Spec, wheel: Build) -> Changes:
             if (original := wheel.vllm_site / name).is_file():
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(original, tree / name)
-        only = [f"--include={name}" for name in packaged] or ["--exclude=*"]
+        # git takes these for patterns, and the names of vLLM's kernel configs hold brackets.
+        only = [f"--include={glob.escape(name)}" for name in packaged] or ["--exclude=*"]
         done = run_git(tree, NO_REPOSITORY, "apply", "--verbose", "--whitespace=nowarn", *only, str(patch))
+        # A file that is renamed out of the package is passed over, so it is removed here.
+        for old, new in re.findall(r"(?m)^rename from (.+)\nrename to (.+)$", text):
+            if old in packaged and new not in packaged:
+                (tree / old).unlink(missing_ok=True)
         if done.returncode:
             said = re.sub(r"(?m)^(Checking|Skipped|Hunk #).*\n|^error: ", "", done.stderr).strip()
             raise BadInput(

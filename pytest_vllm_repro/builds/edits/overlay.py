@@ -46,7 +46,7 @@ def edited_build(spec: Spec, wheel: Build, progress: Callable[[str], None]) -> B
         committed=changes.commit.time if changes.commit else wheel.committed,
         env=wheel.env | {"PYTHONPATH": path},
         notes=(*wheel.notes, *notes),
-        edit=Edit(wheel.id, wheel.spec.label, site, changes.untested, changes.outside),
+        edit=Edit(wheel.id, wheel.spec.label, wheel.release, site, changes.untested, changes.outside),
     )
 
 

@@ -20,6 +20,7 @@ EFFECT_HEADINGS = {
 CLAIMED = "the case claims that this release has the bug"
 THIN = "That is too few to rely on."
 TOO_FEW = "Too few cases ran here to recommend a build"
+UNKNOWN_BUGS = "Its bugs are unknown"
 NO_TRIAL = "No test had a fair trial here"
 
 
@@ -56,7 +57,8 @@ def _listed(move: Move) -> dict[Effect, list[Entry]]:
 
 def _headline(move: Move) -> str:
     if move.start and move.start_never_ran:
-        return f"{move.start.label} never ran here. It is claimed by {count(move.claiming_start, 'case')}"
+        claims = f"It is claimed by {count(move.claiming_start, 'case')}"
+        return f"{move.start.label} never ran here. {claims if move.claiming_start else UNKNOWN_BUGS}"
     if move.target and move.is_thin and not move.is_chosen:
         return TOO_FEW
     if move.target is None:

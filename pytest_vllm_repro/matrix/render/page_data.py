@@ -19,7 +19,14 @@ from pytest_vllm_repro.matrix.matrix import Matrix, PooledOutcome, Row, State
 from pytest_vllm_repro.matrix.moves import best_build, weigh_builds
 from pytest_vllm_repro.matrix.pooling import Devices, PooledResult
 from pytest_vllm_repro.matrix.render import wording
-from pytest_vllm_repro.matrix.render.moves import CLAIMED, EFFECT_HEADINGS, NO_TRIAL, THIN, TOO_FEW
+from pytest_vllm_repro.matrix.render.moves import (
+    CLAIMED,
+    EFFECT_HEADINGS,
+    NO_TRIAL,
+    THIN,
+    TOO_FEW,
+    UNKNOWN_BUGS,
+)
 from pytest_vllm_repro.support.command_line import SHORT_FLAGS
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.support.text import count, one_line, printable, shorten
@@ -49,6 +56,7 @@ def page_data(report: MatrixReport, folder: Path | None, private_paths: bool) ->
             "thin": THIN,
             "noTrial": NO_TRIAL,
             "tooFew": TOO_FEW,
+            "unknownBugs": UNKNOWN_BUGS,
             "confirm": wording.CONFIRM,
         },
         "columns": [{"label": column.label, "kind": column.kind} for column in matrix.columns],

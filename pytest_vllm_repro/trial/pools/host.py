@@ -47,7 +47,7 @@ class HostPool(DevicePool):
             holder=f"{plan.test} on {plan.target.label}",
             timeout=settings.lease_timeout,
             on_wait=self._progress,
-            release=build.release,
+            release=build.runs_like,
             simulated=self.inventory if self.simulated else None,
         )
         try:

@@ -55,7 +55,7 @@ class PreflightPool(DevicePool):
             holder=plan.test,
             timeout=settings.lease_timeout,
             on_wait=self._progress,
-            release=build.release,
+            release=build.runs_like,
         )
         lease.devices *= max(plan.needs.count, 1)
         launcher = Launcher(build, lease, fork_servers=self._fork_servers if warm else None)

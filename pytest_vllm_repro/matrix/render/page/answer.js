@@ -14,7 +14,8 @@ const triedOn = (lines, column) => lines.filter((line) => isFair(cellAt(line, co
 
 function headline(board, lines, start, target, best) {
   if (start && !triedOn(LINES.filter((line) => line.board === board), start).length) {
-    return `${start.label} never ran here. It is claimed by ${counted(lines.filter(({ row }) => row.claimed.includes(start.index)).length, "case")}`;
+    const claiming = lines.filter(({ row }) => row.claimed.includes(start.index)).length;
+    return `${start.label} never ran here. ${claiming ? `It is claimed by ${counted(claiming, "case")}` : data.words.unknownBugs}`;
   }
   if (!target) return start ? `Nothing is measured here on ${start.label} or later` : data.words.noTrial;
   const isThin = 2 * triedOn(lines, target).length < lines.length;

@@ -19,7 +19,9 @@ function featuresIn(command) {
   const found = optionsIn(command).flatMap(([name, value]) =>
     data.rules.filter(([, option, fits]) => whole(option, name) && whole(fits, value.toLowerCase())).map(([feature]) => feature.replace("{}", () => value)),
   );
-  return FEATURES.filter((name) => found.includes(name));
+  // A config file or a variable may turn on anything.
+  const isSpelledOut = !optionsIn(command).some(([name, value]) => name === "config" || (value.includes("$") && data.rules.some(([, option]) => whole(option, name))));
+  return FEATURES.filter((name) => !isSpelledOut || found.includes(name));
 }
 
 function use(features) {
