@@ -74,6 +74,12 @@ def probe_triton_spreads_the_mark():
     return copied(3, 0, 7)
 
 
+def probe_writing_a_part_gives_the_rest_no_values():
+    out = weights(8, 64, dtype=torch.float32)
+    copy_rows[(1,)](torch.ones(1, 64, device="cuda"), torch.tensor([0], device="cuda"), out, 64)
+    return lacks_values(out[1:])
+
+
 def probe_triton_still_checks_addresses():
     copied(3, 2**32, 7)
 

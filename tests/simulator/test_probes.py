@@ -111,6 +111,7 @@ def test_missing_values_spread_while_indices_stay_true(ask):
         "new_values_end_the_mark": [False, False, 64, True],
         "a_lookup_is_still_checked": "assert triggered",
         "triton_spreads_the_mark": [True, False, 0],
+        "writing_a_part_gives_the_rest_no_values": [True],
         "triton_still_checks_addresses": "illegal memory access",
         "a_replay_spreads_the_mark": [False, 2, True],
     }

@@ -93,7 +93,9 @@ class _Kernel:
         storages = array("Q", _ANYWHERE * len(parameters))
         for place, tensor in tensors.items():
             storages[2 * place], storages[2 * place + 1] = _own_bytes(tensor)
-        reads = {place: Operand.of(tensors[place]) for place in self._read if place in tensors}
+        # A kernel may write only a part of a tensor, as when it masks logits, which gives the rest no values.
+        kept = (place for place in self._written if place in tensors and tensors[place].is_floating_point())
+        reads = {place: Operand.of(tensors[place]) for place in (*self._read, *kept) if place in tensors}
         written = [tensors[place] for place in self._written if place in tensors]
         compute = functools.partial(self._compute, grid, parameters.tobytes(), storages.tobytes(), reads)
         submit(
