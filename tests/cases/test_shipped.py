@@ -12,6 +12,7 @@ AMPERE, SM_12X = "4xA30", "RTX-PRO-6000 GB10"
 SELECTED_ON = {
     "test_block_fp8_sm120.py": SM_12X,
     "test_cutlass_fp8_ampere.py": AMPERE,
+    "test_deep_gemm_sm120.py": SM_12X,
     "test_disagg_buffer_oom.py": TWO_GPUS,
     "test_disagg_prefill.py": TWO_GPUS,
     "test_disagg_prefill.py::test_as_reported": "8xMI300X",
@@ -39,6 +40,7 @@ SELECTED_ON = {
     "test_ray_pp.py::test_at_full_size": "",
     "test_stop_token_out_of_vocab.py::test_stop_token_beyond_vocabulary": "",
     "test_stop_token_out_of_vocab.py::test_stop_token_beyond_gpu_memory": ONE_NVIDIA,
+    "test_top_k_strided_logits.py": ONE_NVIDIA,
 }
 FOUND = {
     "4xA30": "found 4 x NVIDIA A30 (8.0)",

@@ -12,7 +12,6 @@ import typer
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.cli.triage import triage
 from pytest_vllm_repro.support.errors import BadInput
-from pytest_vllm_repro.triage.reproduce import Reproducer
 from tests.logs import samples
 
 COMMAND = [sys.executable, "-m", "pytest_vllm_repro.cli.main"]
@@ -135,12 +134,12 @@ def test_reproduce_confirms_only_the_logs_own_crash(
 
 def test_reproduce_runs_the_case_on_the_newest_release(vllm_repro, standin, tmp_path, monkeypatch, capsys):
     build = str(standin())
-    monkeypatch.setattr("pytest_vllm_repro.triage.setting.list_releases", lambda spec: [])
-    monkeypatch.setattr(Reproducer, "_newer_release", lambda self: parse_spec(build))
+    monkeypatch.setattr("pytest_vllm_repro.triage.setting.list_releases", lambda spec: [parse_spec(build)])
     monkeypatch.setenv("STANDIN_START", "crash:ValueError:torn")
     (tmp_path / "log").write_text("Resolved architecture: LlamaForCausalLM\nValueError: torn")
     triage("log", reproduce=True, vllm=build, budget=0)
     assert "still has it" in capsys.readouterr().out
+    assert "`ValueError: torn`" in (tmp_path / "reproduced/comment.md").read_text()
     assert len(list(tmp_path.glob("reproduced/results/*/results.jsonl"))) == 2
 
 

@@ -140,7 +140,12 @@ def prepare(tmp_path, monkeypatch):
 
     def prepare(config, platform="cuda", **flags):
         build = SimpleNamespace(
-            site_packages=tmp_path, version="0.24.0", image=None, platform=platform, packages={}
+            site_packages=tmp_path,
+            vllm_site=tmp_path,
+            version="0.24.0",
+            image=None,
+            platform=platform,
+            packages={},
         )
         launcher = SimpleNamespace(build=build, extras=None, simulation=platform == "cuda" or None)
         prepare_model(describe_launch(models.full_size(config), **flags), launcher)

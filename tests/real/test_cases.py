@@ -31,6 +31,7 @@ def run(target, builds, folder):
     return records
 
 
+@pytest.mark.long
 def test_the_ray_bug_flips_between_two_releases(tmp_path):
     bad, good = run("test_ray_pp.py::test_workers_placed_out_of_order", ["0.20.2", "0.21.0"], tmp_path)
     assert (bad["verdict"], good["verdict"]) == ("reproduced", "clean")

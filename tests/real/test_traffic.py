@@ -110,6 +110,7 @@ def test_verdicts(ran):
     } == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "status", "words"),
     [("test_own_client_reproduced", 1, "answered 500"), ("test_config_file_alone_clean", 0, "No failure")],

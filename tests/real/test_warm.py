@@ -21,6 +21,7 @@ def test_a_bug_and_its_control_get_their_verdicts_from_forks_alone(tmp_path):
     assert not any("starts cold" in log for log in logs)
 
 
+@pytest.mark.long
 def test_ray_workers_are_forked_and_known_by_their_titles(tmp_path):
     """The old executor gives its workers no title but Ray's, and a control is blocked if none is seen."""
     case = shipped_cases_dir() / "test_ray_pp.py"
