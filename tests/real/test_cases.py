@@ -44,7 +44,7 @@ def test_the_command_of_a_published_cell_and_its_script_show_the_bug(tmp_path):
     with chromium() as browser:
         page = browser.new_page()
         page.goto(
-            (DOCS / "matrix.html").as_uri() + "#case=json-object-false-kills-engine&on=cpu&build=0.21.0"
+            (DOCS / "matrix.html").as_uri() + "#case=json-object-false-kills-engine&on=cpu&build=0.24.0"
         )
         pasted = page.locator("details[open] .rerun").inner_text()
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"

@@ -17,9 +17,11 @@ _TORCH = range(29400, 29600)  # default rendezvous ports of torch.distributed an
 def reserve_ports(lease: Lease, count: int = 1) -> range:
     """Return consecutive ports that are free now, and reserved until the lease ends."""
     for start in _starts(count):
-        ports = range(start, start + count)
+        # Any place in the locked blocks will do, and chance keeps apart runs that share no locks.
+        first = start + secrets.randbelow(-count % _BLOCK + 1)
+        ports = range(first, first + count)
         try:
-            descriptors = try_lock_all([f"ports-{port}" for port in ports[::_BLOCK]])
+            descriptors = try_lock_all([f"ports-{port}" for port in range(start, start + count, _BLOCK)])
         except OSError as error:
             raise unusable(error) from error
         if descriptors and all(map(_is_free, ports)):
@@ -33,7 +35,8 @@ def reserve_ports(lease: Lease, count: int = 1) -> range:
 def _starts(count: int) -> list[int]:
     starts = range(_FIRST, 65536 - count, _BLOCK)
     ephemeral = _ephemeral_range()
-    calm = [at for at in starts if not any(_overlap(range(at, at + count), r) for r in (ephemeral, _TORCH))]
+    span = count + -count % _BLOCK
+    calm = [at for at in starts if not any(_overlap(range(at, at + span), r) for r in (ephemeral, _TORCH))]
     # At random, so that runs which do not share a lease folder seldom meet.
     choices = calm or list(starts)
     secrets.SystemRandom().shuffle(choices)

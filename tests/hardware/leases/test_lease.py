@@ -271,10 +271,12 @@ def test_ports_are_free_and_exclusive_until_the_lease_ends(gpu_host, take, monke
     reserved = ports.reserve_ports(first, 40)
     assert len(reserved) == 40
     assert not set(reserved) & set(ports._ephemeral_range())
-    monkeypatch.setattr(ports, "_starts", lambda count: [reserved[32]])
+    block = reserved[-1] - (reserved[-1] - ports._FIRST) % ports._BLOCK
+    monkeypatch.setattr(ports, "_starts", lambda count: [block])
+    monkeypatch.setattr(ports.secrets, "randbelow", lambda limit: 0)
     with pytest.raises(Blocked, match="no 1 consecutive free"):
         ports.reserve_ports(second)
     first.release()
-    with socket.create_server(("127.0.0.2", reserved[32])), pytest.raises(Blocked):
+    with socket.create_server(("127.0.0.2", block)), pytest.raises(Blocked):
         ports.reserve_ports(second)
-    assert ports.reserve_ports(second)[0] == reserved[32]
+    assert ports.reserve_ports(second)[0] == block
