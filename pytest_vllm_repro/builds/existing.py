@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds import probe
 from pytest_vllm_repro.builds.build import Build, digest
+from pytest_vllm_repro.builds.cache.entry import CacheEntry
 from pytest_vllm_repro.builds.spec import Kind, Spec
 from pytest_vllm_repro.builds.upstream.git import Commit, read_commits, run_git
 from pytest_vllm_repro.support.errors import Blocked, Unavailable
@@ -16,6 +17,8 @@ from pytest_vllm_repro.support.paths import cache_dir, replace_file
 
 def existing_build(spec: Spec, progress: Callable[[str], None]) -> Build:
     python = Path(sys.executable if spec.kind is Kind.AMBIENT else spec.target)
+    if not spec.simulated and (ours := CacheEntry(python.parent.parent.parent).read()) and ours.slim:
+        raise Blocked(f"{python} is a slim build, for simulated cards only. Name it as {ours.spec} instead.")
     found = probe.describe(python, managed=False)
     if found.folder is None:
         if spec.kind is Kind.AMBIENT:

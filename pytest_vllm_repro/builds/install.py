@@ -12,12 +12,12 @@ from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.cache.entry import (
     CacheEntry,
     Manifest,
-    disk_full,
     entry_for,
-    free_bytes,
     writing_to_cache,
 )
 from pytest_vllm_repro.builds.cache.installed import entries_of, request_of
+from pytest_vllm_repro.builds.cache.limit import make_room
+from pytest_vllm_repro.builds.cache.restored import discard_if_damaged
 from pytest_vllm_repro.builds.edits.nearest import nearest_wheel
 from pytest_vllm_repro.builds.edits.overlay import edited_build
 from pytest_vllm_repro.builds.existing import existing_build
@@ -98,8 +98,9 @@ def _managed_build(spec: Spec, progress: Progress) -> Build:
         return replace(build, notes=(*build.notes, note))
     if spec.python:
         source = replace(source, identity=f"{source.identity} {spec.python}", pythons=(spec.python,))
-    entry = entry_for(source.identity, spec)
+    entry = entry_for(f"{source.identity} slim" if spec.simulated else source.identity, spec)
     entry.hold()
+    discard_if_damaged(entry, progress)
     if entry.read() is None:
         with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
             if entry.read() is None:
@@ -110,8 +111,11 @@ def _managed_build(spec: Spec, progress: Progress) -> Build:
 
 
 def _last_installed(spec: Spec, progress: Progress) -> Build | None:
-    known = entries_of(spec)
-    return _checked(known[0], spec, progress) if known else None
+    if not (known := entries_of(spec)):
+        return None
+    known[0].hold()
+    discard_if_damaged(known[0], progress)
+    return _checked(known[0], spec, progress)
 
 
 def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) -> None:
@@ -119,13 +123,12 @@ def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) 
         # The uv of an installer that was killed may still be writing here.
         fcntl.flock(uv_lock, fcntl.LOCK_SH)
     shutil.rmtree(entry.folder, ignore_errors=True)
-    if free_bytes() < _SMALLEST_BUILD:
-        raise Blocked(f"Cannot install {spec.label}. {disk_full()}")
+    make_room(spec.label, lambda others: _SMALLEST_BUILD, progress)
     entry.folder.mkdir(parents=True, exist_ok=True)
     try:
         manifest = make_environment(entry.venv, spec, source, progress)
         borrow_bytecode(entry, manifest)
-        entry.write(manifest)
+        entry.write(replace(manifest, place=entry.place()))
     except BaseException:
         shutil.rmtree(entry.folder, ignore_errors=True)
         raise
@@ -133,16 +136,15 @@ def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) 
 
 def _checked(entry: CacheEntry, spec: Spec, progress: Progress) -> Build | None:
     """None when the entry was pruned before it could be held."""
-    entry.hold()
     manifest = entry.read()
-    if manifest and not (manifest.imports and request_of(spec) in manifest.answers):
+    if manifest and not (manifest.imports and request_of(spec, slim=manifest.slim) in manifest.answers):
         with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
             manifest = _finish(entry, spec, entry.read() or manifest, progress)
     return entry.build(spec, manifest) if manifest else None
 
 
 def _finish(entry: CacheEntry, spec: Spec, manifest: Manifest, progress: Progress) -> Manifest:
-    if (request := request_of(spec)) not in manifest.answers:
+    if (request := request_of(spec, slim=manifest.slim)) not in manifest.answers:
         manifest = replace(manifest, answers=[*manifest.answers, request])
         entry.write(manifest)
     if not manifest.imports:

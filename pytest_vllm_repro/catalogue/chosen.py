@@ -46,7 +46,8 @@ class ChosenTest:
     def run_controls(self, spec: Spec) -> list[Record]:
         """Run the controls of its bug that are in its file, even if CASE named only the trigger."""
         tests = find_tests(self.test.target.partition("::")[0]).tests if self.test.case else []
-        targets = [test.target for test in tests if (test.case, test.role) == (self.test.case, "control")]
+        controls = (test for test in tests if test.role in ("control", "workaround"))
+        targets = [test.target for test in controls if test.case == self.test.case]
         return run_tests(targets, [spec.text], results=self.results, options=self.options) if targets else []
 
     def unmet(self, ends: Sequence[Spec]) -> str | None:

@@ -4,7 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from pytest_vllm_repro.builds.cache.installed import DiskMeter, InstalledBuild, cache_size, installed_builds
+from pytest_vllm_repro.builds.cache.installed import (
+    DiskMeter,
+    InstalledBuild,
+    cache_size,
+    installed_builds,
+    keep,
+)
 from pytest_vllm_repro.builds.cache.prune import prune as prune_builds
 from pytest_vllm_repro.builds.install import check_spec, ensure_build
 from pytest_vllm_repro.builds.spec import parse_spec
@@ -58,6 +64,7 @@ def install(
             say(f"{spec.label}: blocked. {error}")
             report.append({"id": None, "spec": spec.label, "state": "blocked", "reason": str(error)})
             continue
+        keep(build)
         report.append(build.to_json() | {"state": "ready", "python": str(build.python), "notes": build.notes})
         for note in build.notes:
             say(f"{spec.label}: {note}")
@@ -121,11 +128,12 @@ def prune(
 
 
 def _to_json(build: InstalledBuild) -> dict[str, Any]:
-    facts = ("id", "version", "platform", "commit")
+    facts = ("id", "version", "platform", "commit", "slim")
     return {name: getattr(build.manifest, name, None) for name in facts} | {
         "spec": build.label,
         "state": build.state,
         "in_use": build.in_use,
+        "kept": build.is_kept,
         "last_used": build.last_used,
         "bytes": build.size,
         "own_bytes": build.own_size,
@@ -134,12 +142,15 @@ def _to_json(build: InstalledBuild) -> dict[str, Any]:
 
 
 def _print_table(installed: list[InstalledBuild]) -> None:
-    rows = [("build", "version", "id", "size", "own", "last used", "state")]
+    rows = [("build", "version", "id", "size", "own", "last used", "state", "")]
     for build in installed:
         version, build_id = (build.manifest.version, build.manifest.id) if build.manifest else ("", "")
         state = "in use" if build.in_use and build.state == "ready" else build.state
         sizes = _size(build.size), _size(build.own_size)
-        rows.append((build.label, version, build_id, *sizes, build.last_used[:10], state))
+        remarks = ["kept"] * build.is_kept + ["slim: for simulated cards"] * bool(
+            build.manifest and build.manifest.slim
+        )
+        rows.append((build.label, version, build_id, *sizes, build.last_used[:10], state, ", ".join(remarks)))
     # Plain columns, never wrapped: people copy specs and ids from here.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

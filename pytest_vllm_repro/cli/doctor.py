@@ -21,7 +21,7 @@ from pytest_vllm_repro.hardware.inventory import VENDOR_OF_PLATFORM, inventory
 from pytest_vllm_repro.hardware.leases.recovery import sweep_abandoned
 from pytest_vllm_repro.process.environment import ignored_variables
 from pytest_vllm_repro.simulator.cards import MOST_CARDS, SimulatedHost, known_cards
-from pytest_vllm_repro.simulator.library import c_compiler
+from pytest_vllm_repro.support.compiler import c_compiler
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.support.output import emit_json
 from pytest_vllm_repro.support.paths import cache_dir, nearest_existing

@@ -11,7 +11,7 @@ from pytest_vllm_repro.clusters.remote.address import check_form, check_reachabl
 from pytest_vllm_repro.plugin.options import option_name, setting
 from pytest_vllm_repro.records.store import new_run_id
 from pytest_vllm_repro.simulator.cards import SimulatedHost, parse_simulated
-from pytest_vllm_repro.simulator.library import c_compiler
+from pytest_vllm_repro.support.compiler import c_compiler
 from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.redact import redact
 from pytest_vllm_repro.trial.plan import Target

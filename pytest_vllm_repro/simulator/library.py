@@ -1,16 +1,14 @@
 """Compiles the simulated card's library against a build's own CUDA headers, and says how to load it."""
 
-import os
 import re
-import shutil
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
 from pytest_vllm_repro.builds.build import Build, digest
-from pytest_vllm_repro.support.errors import BadInput, Blocked
+from pytest_vllm_repro.support.compiler import c_compiler, run_tool
+from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.paths import cache_dir
 
 _SIMULATOR = Path(__file__).with_name("guest")
@@ -21,18 +19,6 @@ _REPLACED = ("libcudart.so.*", "libcublas.so.*", "libcublasLt.so.*", "libnccl.so
 # They only turn a number into words.
 _LEFT_REAL = {"cublasGetStatusName", "cublasGetStatusString"}
 _FIND_PACKAGES = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-
-
-def c_compiler() -> str:
-    wanted = os.environ.get("CC")
-    found = next(filter(None, map(shutil.which, [wanted] if wanted else ["gcc", "clang", "cc"])), None)
-    if found is None:
-        problem = f"CC names {wanted!r}, which is not a program" if wanted else "there is none on PATH"
-        raise BadInput(
-            f"a simulated card needs a C compiler, and {problem}. "
-            "Install one, as with `apt-get install gcc libc6-dev`, or set CC to its path."
-        )
-    return found
 
 
 def simulator_env(build: Build, progress: Callable[[str], None]) -> dict[str, str]:
@@ -53,7 +39,7 @@ def library_env(python: Path, caches: Path, announce: Callable[[], None]) -> dic
     with FileLock(folder / "lock"):
         if not (folder / _LIBRARY).exists():
             announce()
-            _compile(Path(_run(python, "-I", "-c", _FIND_PACKAGES).strip()).parent, folder)
+            _compile(Path(run_tool(python, "-I", "-c", _FIND_PACKAGES).strip()).parent, folder)
     return {
         "LD_PRELOAD": str(folder / _LIBRARY),
         "LD_LIBRARY_PATH": str(folder),
@@ -91,7 +77,7 @@ def _compile(packages: Path, folder: Path) -> None:
     unsimulated = folder / "unsimulated.c"
     wrappers = _wrappers_of_cute_dsl(packages)
     unsimulated.write_text(_gap_reporters(_calls(packages, headers.parent) | set(wrappers.values())))
-    _run(
+    run_tool(
         c_compiler(),
         *("-O2", "-shared", "-fPIC", "-pthread", f"-DNCCL_VERSION={version}", f"-I{headers.parent}"),
         # CUDA 12's runtime package lacks the `crt` headers, which Triton has a copy of.
@@ -110,7 +96,7 @@ def _compile(packages: Path, folder: Path) -> None:
 def _calls(packages: Path, headers: Path) -> set[str]:
     """Every call of the libraries that the simulator stands in for."""
     libraries = [path for name in _REPLACED for path in packages.glob(f"nvidia/*/lib/{name}")]
-    exported = _run("nm", "--dynamic", "--defined-only", *libraries)
+    exported = run_tool("nm", "--dynamic", "--defined-only", *libraries)
     driver = (headers / "cuda.h").read_text(errors="replace")
     bindings = "".join(path.read_text(errors="replace") for path in packages.glob("pynvml.py"))
     return {
@@ -122,8 +108,8 @@ def _calls(packages: Path, headers: Path) -> set[str]:
 
 def _wrappers_of_cute_dsl(packages: Path) -> dict[str, str]:
     """The CuTe DSL brings its own CUDA runtime. Map each of its wrappers to the call behind it."""
-    runtime = next(packages.glob("nvidia_cutlass_dsl/**/lib/libcute_dsl_runtime.so"), None)
-    exported = _run("nm", "--dynamic", "--defined-only", runtime) if runtime else ""
+    runtimes = list(packages.glob("nvidia_cutlass_dsl/**/lib/libcute_dsl_runtime.so"))
+    exported = run_tool("nm", "--dynamic", "--defined-only", *runtimes) if runtimes else ""
     wrappers = {f"_{call}": call for call in re.findall(r" T _(cu\w+)", exported)}
     return wrappers | {"_cudaLaunchKernelEx": "cudaLaunchKernelExC"}
 
@@ -135,14 +121,3 @@ def _gap_reporters(calls: set[str]) -> str:
         '#define GAP(name) __attribute__((weak, section("unsimulated"))) \\\n'
         "    int name(void) { return unsimulated_call(#name); }\n"
     ) + "".join(f"GAP({name})\n" for name in sorted(calls))
-
-
-def _run(*command: str | Path) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stdout
-    except (OSError, subprocess.CalledProcessError) as error:
-        detail = getattr(error, "stderr", None) or str(error)
-        raise Blocked(
-            f"the simulated card could not be compiled: {detail.strip()[-1500:]}\n"
-            "It needs a C compiler, binutils and the C library's headers: `apt-get install gcc libc6-dev`."
-        ) from None

@@ -92,7 +92,7 @@ def test_only_our_own_builds_get_the_clusters_ray():
 def test_a_build_is_installed_again_for_another_python(monkeypatch):
     def no_wheel(spec):
         assert spec.python == "3.12"
-        assert request_of(spec) != request_of(BUILD.spec)
+        assert request_of(spec, slim=False) != request_of(BUILD.spec, slim=False)
         raise Blocked("No wheel.")
 
     monkeypatch.setattr("pytest_vllm_repro.trial.pools.ray.ask_cluster", lambda *_: CONTACT)

@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from pytest_vllm_repro.simulator.library import c_compiler, library_env
+from pytest_vllm_repro.simulator.library import library_env
+from pytest_vllm_repro.support.compiler import c_compiler
 from pytest_vllm_repro.support.errors import BadInput, Blocked
 
 

@@ -26,6 +26,9 @@ from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.paths import cache_dir, nearest_existing, replace_file
 
 FORMAT = 1
+MORE_SPACE = (
+    "Free some with `vllm-repro builds prune`, or set PYTEST_VLLM_REPRO_CACHE to a folder on a larger disk."
+)
 
 _held: dict[Path, IO[bytes]] = {}
 _held_guard = threading.Lock()
@@ -53,6 +56,9 @@ class Manifest:
     as_of: str | None  # the date of its dependencies
     imports: bool = False  # one that does not is kept: the cause is often a library that the user then adds
     answers: list[str] = field(default_factory=list)  # the requests that have led to it
+    slim: bool = False
+    is_kept: bool = True  # It was installed by name, so the size limit does not remove it.
+    place: str | None = None  # what `CacheEntry.place` was when its files were last known to be whole
     format: int = FORMAT
 
 
@@ -77,6 +83,16 @@ class CacheEntry:
         except (OSError, msgspec.DecodeError):
             return None
         return manifest if manifest.format == FORMAT and self.python.exists() else None
+
+    def place(self) -> str:
+        """Return a mark of this folder's files, which no copy of them has."""
+        with contextlib.suppress(OSError):
+            status = (self.venv / "pyvenv.cfg").stat()
+            return f"{status.st_ino} {status.st_ctime_ns}"
+        return "lost"
+
+    def was_copied(self, manifest: Manifest) -> bool:
+        return manifest.place not in (None, self.place())
 
     def write(self, manifest: Manifest) -> None:
         replace_file(self.folder / "build.json", json.dumps(asdict(manifest), indent=1).encode())
@@ -160,8 +176,7 @@ def free_bytes() -> int:
 def disk_full() -> str:
     return (
         f"The disk of {cache_dir()} is full ({free_bytes() / 1e9:.1f} GB free; a build with a new torch "
-        "takes up to 10 GB). Free some with `vllm-repro builds prune`, or set PYTEST_VLLM_REPRO_CACHE to a "
-        "folder on a larger disk."
+        f"takes up to 10 GB). {MORE_SPACE}"
     )
 
 

@@ -6,14 +6,14 @@ import platform as host
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 from uv import find_uv_bin
 
-from pytest_vllm_repro.builds.build import digest
+from pytest_vllm_repro.builds.build import Build, digest
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, downloads, entries
 from pytest_vllm_repro.builds.host import source_build_settings
 from pytest_vllm_repro.builds.spec import Kind, Spec, without_credentials
@@ -41,6 +41,10 @@ class InstalledBuild:
     @property
     def label(self) -> str:
         return self.manifest.spec if self.manifest else self.entry.folder.name
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.manifest and self.manifest.is_kept)
 
 
 class DiskMeter:
@@ -72,19 +76,21 @@ class DiskMeter:
                     self._collect(item.path, found)
 
 
-def request_of(spec: Spec) -> str:
+def request_of(spec: Spec, *, slim: bool) -> str:
     """The same for two specs that ask for the same thing on this host."""
     request = [spec.kind, spec.package, spec.extras, without_credentials(spec.target), spec.variant]
     # What today's nightly is now is not what it will be once the day is over.
     unsettled = ["so far"] if spec.kind is Kind.NIGHTLY and spec.moves else []
     settings = source_build_settings() if spec.kind is Kind.GIT else []
-    return digest(*request, host.machine(), *unsettled, *filter(None, [spec.python]), *settings)
+    return digest(
+        *request, host.machine(), *unsettled, *filter(None, [spec.python]), *settings, *["slim"] * slim
+    )
 
 
 def entries_of(spec: Spec) -> list[CacheEntry]:
-    """What this spec has meant so far, the latest first."""
-    request = request_of(spec)
-    found = [entry for entry in entries() if (manifest := entry.read()) and request in manifest.answers]
+    """What this spec has meant so far, the latest first. A full build serves simulated cards too."""
+    requests = {request_of(spec, slim=False), request_of(spec, slim=spec.simulated)}
+    found = [entry for entry in entries() if (manifest := entry.read()) and requests & set(manifest.answers)]
     return sorted(found, key=lambda entry: _modified(entry.folder / "build.json"), reverse=True)
 
 
@@ -143,6 +149,14 @@ def in_use(entry: CacheEntry) -> bool:
     return False
 
 
+def keep(build: Build) -> None:
+    """Exempt a build from the size limit."""
+    entry = CacheEntry(build.python.parents[2])
+    if build.managed and (manifest := entry.read()) and not manifest.is_kept:
+        with entry.changing(on_wait=lambda: None):
+            entry.write(replace(entry.read() or manifest, is_kept=True))
+
+
 def remove_build(spec: Spec) -> bool:
     """Removes it and the downloads that only it needed. False when another process is using it."""
     found = entries_of(spec)
@@ -165,9 +179,11 @@ def remove(entry: CacheEntry) -> bool:
                 (entry.folder / mark).rename(entry.folder / f"removed-{mark}-{os.getpid()}")
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(entry.folder)
-    for extras in entries("extras"):
-        if manifest and extras.folder.name.startswith(manifest.id):
-            remove(extras)
+    # A slim build and a full one have the same id.
+    if manifest and not any((other := rest.read()) and other.id == manifest.id for rest in entries()):
+        for companion in (*entries("extras"), *entries("engine-cache")):
+            if companion.folder.name.startswith(manifest.id):
+                remove(companion)
     return True
 
 

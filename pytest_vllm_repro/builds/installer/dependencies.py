@@ -1,7 +1,10 @@
 """Installs what a vLLM requires, as of its date and with the torch that fits."""
 
 import contextlib
+import functools
 import os
+import tempfile
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import Distribution
@@ -12,9 +15,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from pytest_vllm_repro.builds.cache.entry import Manifest
+from pytest_vllm_repro.builds.cache.limit import make_room
 from pytest_vllm_repro.builds.host import Platform, is_arm
+from pytest_vllm_repro.builds.installer.slim import install_trimmed, trims_of
 from pytest_vllm_repro.builds.installer.uv import NoSolution, as_of, run_uv
 from pytest_vllm_repro.builds.source import Source
+from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.builds.upstream import web
 from pytest_vllm_repro.builds.upstream.index import list_wheels
 from pytest_vllm_repro.support.errors import Blocked
@@ -24,6 +31,8 @@ _TORCH_INDEX = "https://download.pytorch.org/whl"
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec")
 _FIRST_ARM_TORCH_WITH_CUDA = Version("2.11")  # on PyPI
 _FIRST_WITHOUT_COMPILED_GRAPHS = Version("0.33")
+# An installed package with its bytecode is about this many times its wheel.
+_UNPACKED = 3
 
 
 @dataclass
@@ -57,11 +66,11 @@ def ray_requirement(platform: Platform, version: Version | None) -> str:
 
 
 def install_dependencies(
-    python: Path,
+    site: Path,
     requirements: list[Requirement],
     source: Source,
     platform: Platform,
-    label: str,
+    spec: Spec,
     progress: Callable[[str], None],
 ) -> Resolution:
     resolution = Resolution(find_links=list(source.find_links))
@@ -73,12 +82,7 @@ def install_dependencies(
         when = date or "today"
         progress(f"installing its dependencies as of {when}")
         try:
-            run_uv(
-                ["pip", "install", "--python", python, *as_of(date)],
-                requirements=lines,
-                doing=f"install the dependencies of {label} as of {when}",
-                progress=progress,
-            )
+            _install_as_of(date, lines, site, spec, progress)
         except NoSolution as error:
             failure = error
             continue
@@ -89,6 +93,35 @@ def install_dependencies(
             )
         return resolution
     raise Blocked(f"{failure} Name another build, or an environment of your own.")
+
+
+def _install_as_of(
+    date: str | None, lines: list[str], site: Path, spec: Spec, progress: Callable[[str], None]
+) -> None:
+    options: list[str | Path] = ["--python", site.parents[2] / "bin" / "python", *as_of(date)]
+    uv = functools.partial(run_uv, doing=f"install the dependencies of {spec.label} as of {date or 'today'}")
+    with tempfile.TemporaryDirectory(prefix="vllm-resolve-") as folder:
+        lock = Path(folder, "pylock.toml")
+        uv(["pip", "compile", "-", "--quiet", "-o", lock, *options], requirements=lines)
+        locked = tomllib.loads(lock.read_text("utf-8")).get("packages", [])
+    versions = {package["name"]: package["version"] for package in locked if "version" in package}
+    trimmed = trims_of(versions) if spec.simulated else {}
+
+    def needed_beside(others: Sequence[Manifest]) -> int:
+        shared = {
+            name
+            for other in others
+            for name, _ in other.packages.items() & versions.items()
+            if not (other.slim and trims_of({name: ""}))
+        }
+        new = (package for package in locked if package["name"] not in {*shared, *trimmed})
+        return _UNPACKED * sum(
+            wheel.get("size", 0) for package in new for wheel in package.get("wheels", [])[:1]
+        )
+
+    make_room(spec.label, needed_beside, progress)
+    pins = install_trimmed(site, versions, site.parent.name.removeprefix("python")) if trimmed else []
+    uv(["pip", "install", *options], requirements=[*lines, *pins], progress=progress)
 
 
 def _dates_to_try(source: Source) -> Iterator[str | None]:

@@ -50,7 +50,7 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     _check_identity(spec, source, version, site)
     platform = source.platform or platform_of_package(spec.package, version) or "cuda"
     requirements = requirements_of(distribution, spec.extras, python_version)
-    resolution = install_dependencies(python, requirements, source, platform, spec.label, progress)
+    resolution = install_dependencies(site, requirements, source, platform, spec, progress)
 
     lacks_tested = is_cuda and pythons[0] == _TESTED != python_version
     found = probe.describe(python, managed=True)
@@ -75,6 +75,8 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
         urls=found.urls,
         find_links=tuple(map(without_credentials, resolution.find_links)),
         as_of=resolution.as_of,
+        slim=spec.simulated,
+        is_kept=False,
     )
 
 
@@ -113,6 +115,7 @@ def borrow_bytecode(entry: CacheEntry, manifest: Manifest) -> None:
         other: len(ours & theirs.packages.items())
         for other in entries()
         if (theirs := other.read()) and theirs.imports and theirs.python_version == manifest.python_version
+        if not other.was_copied(theirs)
     }
     if not donors:
         return

@@ -6,6 +6,7 @@ import netrc
 import os
 import ssl
 from email.utils import parsedate_to_datetime
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
@@ -24,7 +25,9 @@ class Unreachable(Blocked):
     """An index or repository gave no answer, which says nothing about what it holds."""
 
 
-def fetch(url: str, setting: str | None, *, headers_only: bool = False) -> httpx.Response | None:
+def fetch(
+    url: str, setting: str | None, *, headers_only: bool = False, byte_range: range | None = None
+) -> httpx.Response | None:
     """None when the server says that there is no such page. `setting` is the variable that moves it."""
     learn_credentials(url)
     if url.startswith("file://"):
@@ -32,7 +35,8 @@ def fetch(url: str, setting: str | None, *, headers_only: bool = False) -> httpx
     try:
         if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
             raise httpx.ConnectError("UV_OFFLINE is set")
-        reply = _request_twice(url, headers_only)
+        wanted = {"Range": f"bytes={byte_range[0]}-{byte_range[-1]}"} if byte_range else {"Accept": _ACCEPT}
+        reply = _request_twice(url, wanted, headers_only)
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         problem = str(error) or type(error).__name__
     else:
@@ -45,9 +49,9 @@ def fetch(url: str, setting: str | None, *, headers_only: bool = False) -> httpx
     raise Unreachable(without_credentials(f"Cannot read {url} ({problem}). {fix}"))
 
 
-def _request(url: str, headers_only: bool) -> httpx.Response:
+def _request(url: str, headers: dict[str, str], headers_only: bool) -> httpx.Response:
     with httpx.Client(
-        timeout=_TIMEOUT, follow_redirects=True, headers={"Accept": _ACCEPT}, verify=_certificates()
+        timeout=_TIMEOUT, follow_redirects=True, headers=headers, verify=_certificates()
     ) as client:
         if not urlsplit(url).username:
             with contextlib.suppress(OSError, netrc.NetrcParseError):
@@ -59,12 +63,12 @@ def _request(url: str, headers_only: bool) -> httpx.Response:
             return reply
 
 
-def _request_twice(url: str, headers_only: bool) -> httpx.Response:
+def _request_twice(url: str, headers: dict[str, str], headers_only: bool) -> httpx.Response:
     """One hiccup must not block a build."""
     with contextlib.suppress(httpx.ReadError, httpx.RemoteProtocolError):
-        if not (reply := _request(url, headers_only)).is_server_error:
+        if not (reply := _request(url, headers, headers_only)).is_server_error:
             return reply
-    return _request(url, headers_only)
+    return _request(url, headers, headers_only)
 
 
 @functools.cache
@@ -90,18 +94,25 @@ def last_modified(reply: httpx.Response) -> str | None:
 
 def listed_files(reply: httpx.Response, asked: str) -> list[dict[str, Any]]:
     """An index page's entries as its JSON form names them, each with an absolute `url`."""
-    from bs4 import BeautifulSoup  # slow to import, and most runs read no page
-
     if "json" in reply.headers.get("content-type", ""):
         files = reply.json()["files"]
     else:
         # Libraries for this format drop `data-upload-time`, by which a mirror's packages are dated.
-        files = [
-            {"url": link["href"], **{name.removeprefix("data-"): value for name, value in link.attrs.items()}}
-            for link in BeautifulSoup(reply.text, "html.parser").find_all("a", href=True)
-        ]
+        files = _Links(reply.text).files
     base = str(reply.url) if reply.history else asked
     return [file | {"url": urljoin(base, file["url"])} for file in files]
+
+
+class _Links(HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.files: list[dict[str, str]] = []
+        self.feed(page)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        link = {name.removeprefix("data-"): value or "" for name, value in attrs}
+        if tag == "a" and "href" in link:
+            self.files.append(link | {"url": link["href"]})
 
 
 def last_segment(url: str) -> str:
