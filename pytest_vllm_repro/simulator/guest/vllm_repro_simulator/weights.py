@@ -21,6 +21,7 @@ have_no_values = False
 def leave_out_values(module: Any) -> None:
     loader = module.DummyModelLoader
     load_model, load_weights = loader.load_model, loader.load_weights
+    draw: Any = getattr(module, "initialize_single_dummy_weight", None)  # Older releases lack it.
 
     def begin(self: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
         global have_no_values
@@ -30,13 +31,22 @@ def leave_out_values(module: Any) -> None:
         return load_model(self, vllm_config, model_config, *args, **kwargs)
 
     def fill(self: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        # vLLM draws only floats at random, and leaves packed weights as they are.
+        # Older releases draw only floats at random, and leave packed weights as they are.
         for weight in model.parameters():
             if weight.is_cuda and needs_no_values(weight):
                 drop_values(weight)
         load_weights(self, model, *args, **kwargs)
 
+    def draw_unless_bytes(weight: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        # vLLM mends random bytes through masks, which would take as much RAM as the weight.
+        if weight.is_cuda and weight.element_size() == 1 and needs_no_values(weight):
+            drop_values(weight)
+        else:
+            draw(weight, *args, **kwargs)
+
     loader.load_model, loader.load_weights = begin, fill
+    if draw:
+        module.initialize_single_dummy_weight = draw_unless_bytes
 
 
 def needs_no_values(tensor: torch.Tensor) -> bool:
