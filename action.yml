@@ -1,5 +1,5 @@
 name: vLLM repro
-description: Test vLLM builds on your own runners, bisect a bug, or merge the results into a matrix.
+description: Test vLLM builds on your own GPUs or on simulated ones, bisect a bug, or merge the results into a matrix.
 
 inputs:
   mode:
@@ -66,6 +66,37 @@ runs:
         REQUIREMENTS: ${{ inputs.requirements }}
       run: exec python3 -I "$GITHUB_ACTION_PATH/.github/scripts/install.py"
 
+    - name: Name the cache
+      id: cache
+      if: inputs.mode == 'test' && inputs.simulate != ''
+      shell: bash
+      env:
+        SPECS: ${{ inputs.vllm }}
+      run: exec "$RUNNER_TEMP/vllm-repro/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/cache.py" name
+
+    - name: Restore the builds
+      id: builds
+      if: steps.cache.outputs.prefix != ''
+      uses: actions/cache/restore@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
+      with:
+        path: ${{ steps.cache.outputs.folder }}/builds
+        key: ${{ steps.cache.outputs.prefix }}-builds
+        restore-keys: ${{ steps.cache.outputs.prefix }}-builds-
+
+    - name: Restore the kernels
+      id: kernels
+      if: steps.cache.outputs.prefix != ''
+      uses: actions/cache/restore@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
+      with:
+        path: ${{ steps.cache.outputs.folder }}/engine-cache
+        key: ${{ steps.cache.outputs.prefix }}-kernels
+        restore-keys: ${{ steps.cache.outputs.prefix }}-kernels-
+
+    - name: Check the kernels
+      if: steps.cache.outputs.prefix != ''
+      shell: bash
+      run: exec "$RUNNER_TEMP/vllm-repro/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/cache.py" check
+
     - name: Test
       if: inputs.mode == 'test'
       shell: bash
@@ -104,6 +135,36 @@ runs:
       with:
         name: vllm-results-${{ inputs.name }}-${{ github.run_attempt }}
         path: ${{ inputs.results }}
+
+    - name: Write the summary
+      if: always() && steps.install.outcome == 'success' && inputs.mode == 'test'
+      shell: bash
+      env:
+        RESULTS: ${{ inputs.results }}
+      run: exec "$RUNNER_TEMP/vllm-repro/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/report.py" summarise
+
+    - name: Drop what this job did not use
+      id: pack
+      if: always() && steps.cache.outputs.prefix != ''
+      shell: bash
+      env:
+        PREFIX: ${{ steps.cache.outputs.prefix }}
+        RESTORED: ${{ steps.builds.outputs.cache-matched-key }} ${{ steps.kernels.outputs.cache-matched-key }}
+      run: exec "$RUNNER_TEMP/vllm-repro/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/cache.py" pack
+
+    - name: Save the builds
+      if: always() && steps.pack.outputs.builds != ''
+      uses: actions/cache/save@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
+      with:
+        path: ${{ steps.cache.outputs.folder }}/builds
+        key: ${{ steps.pack.outputs.builds }}
+
+    - name: Save the kernels
+      if: always() && steps.pack.outputs.kernels != ''
+      uses: actions/cache/save@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
+      with:
+        path: ${{ steps.cache.outputs.folder }}/engine-cache
+        key: ${{ steps.pack.outputs.kernels }}
 
     - name: Find the earlier results
       id: earlier

@@ -1,5 +1,6 @@
 """The action's steps that merge and render results. The inputs are environment variables."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -80,12 +81,23 @@ def render() -> None:
     (SITE / "matrix.json").write_bytes(render_json(report).encode())
     (SITE / "matrix.csv").write_bytes(render_csv(report).encode())
     drop_old_evidence()
-    text = render_markdown(report).encode()
+    write_summary(render_markdown(report))
+
+
+def summarise() -> None:
+    # A job without results has failed already, and has said why.
+    with contextlib.suppress(BadInput):
+        stored = read_records([Path(os.environ["RESULTS"])], lambda problem: None)
+        write_summary(render_markdown(make_report(build_matrix(map(without_paths, stored)))))
+
+
+def write_summary(markdown: str) -> None:
+    text = markdown.encode()
     if len(text) > LONGEST_SUMMARY:
-        text = text[:LONGEST_SUMMARY].rpartition(b"\n")[0] + b"\n\nThe rest is on the page.\n"
+        text = text[:LONGEST_SUMMARY].rpartition(b"\n")[0] + b"\n\nThe rest is too long to show.\n"
     with open(os.environ["GITHUB_STEP_SUMMARY"], "ab") as summary:
         summary.write(text)
 
 
 if __name__ == "__main__":
-    {"find": find, "render": render}[sys.argv[1]]()
+    {"find": find, "render": render, "summarise": summarise}[sys.argv[1]]()

@@ -10,6 +10,7 @@ import io
 import json
 import os
 import platform
+import re
 import subprocess
 import threading
 import zipfile
@@ -66,6 +67,8 @@ class Upstream:
         self.modified = {}
         self.requests = []
         self.online = True
+        self.serves_ranges = False
+        self.bytes_sent = 0  # to the plugin itself, and not to uv
         self.password = None  # when set, every request needs it
         self._server = _Server(("127.0.0.1", 0), _handler(self))
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -88,6 +91,7 @@ class Upstream:
         filename, content = make_wheel(name, version, **wheel)
         self.pages[f"/files/{filename}"] = content
         file = {"filename": filename, "url": f"../../files/{quote(filename)}", "hashes": {}, "yanked": yanked}
+        file["size"] = len(content)
         listing = self.pages.setdefault(f"/simple/{name}/", {"meta": {"api-version": "1.1"}, "files": []})
         listing["files"].append(file | ({"upload-time": uploaded} if uploaded else {}))
 
@@ -196,7 +200,11 @@ def _handler(upstream):
                 page, kind = json.dumps(page).encode(), "application/vnd.pypi.simple.v1+json"
             elif isinstance(page, str):
                 page, kind = page.encode(), "text/html"
-            self.send_response(200)
+            span = upstream.serves_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+            self.send_response(206 if span else 200)
+            if span:
+                self.send_header("Content-Range", f"bytes {span[1]}-{span[2]}/{len(page)}")
+                page = page[int(span[1]) : int(span[2]) + 1]
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(page)))
             self.send_header("ETag", f'"{hashlib.sha256(page).hexdigest()}"')
@@ -206,6 +214,7 @@ def _handler(upstream):
                 )
             self.end_headers()
             if self.command == "GET":
+                upstream.bytes_sent += len(page) * ("httpx" in self.headers["User-Agent"])
                 with contextlib.suppress(ConnectionError):
                     self.wfile.write(page)
 

@@ -25,6 +25,8 @@ class GitHub:
         self.artifacts = []
         self.status = 200
         self.url = None
+        self.caches = {}  # archives by key, the newest last
+        self.compression = []  # tar's options
 
     def upload(self, run, name, path, **origin):
         shutil.copytree(path, self.folder / str(run) / name)
@@ -92,7 +94,10 @@ class Job:
         }
 
     def expand(self, text):
-        return re.sub(r"\$\{\{ (\S+) \}\}", lambda found: self.context[found[1]], str(text))
+        return re.sub(r"\$\{\{ (\S+) \}\}", lambda found: self.value(found[1]), str(text))
+
+    def value(self, name):
+        return self.context.get(name, "") if ".outputs." in name else self.context[name]
 
     def holds(self, condition):
         terms = condition.split(" && ") if condition else []
@@ -108,16 +113,15 @@ class Job:
             self.output.write_text("")
             passed = True
             if "uses" in step:
-                self.transfer(
-                    step["uses"], {name: self.expand(value) for name, value in step["with"].items()}
-                )
+                options = {name: self.expand(value) for name, value in step["with"].items()}
+                (self.cache if "/cache/" in step["uses"] else self.transfer)(step["uses"], options)
             elif step.get("id") == "install" and not self.install:
                 (self.temp / "vllm-repro").mkdir()
                 (self.temp / "vllm-repro" / "venv").symlink_to(sys.prefix)
             else:
                 passed = self.shell(step)
             self.context[f"steps.{step.get('id')}.outcome"] = "success" if passed else "failure"
-            for name, value in re.findall(r"^(\w+)=(.*)", self.output.read_text(), re.MULTILINE):
+            for name, value in re.findall(r"^([\w-]+)=(.*)", self.output.read_text(), re.MULTILINE):
                 self.context[f"steps.{step['id']}.outputs.{name}"] = value
             if not passed:
                 self.failed_steps.append(step["name"])
@@ -126,7 +130,7 @@ class Job:
     def shell(self, step):
         script, log = self.temp / "step.sh", self.temp / "step.log"
         script.write_text(step["run"])
-        env = self.env | {name: self.expand(value) for name, value in step["env"].items()}
+        env = self.env | {name: self.expand(value) for name, value in step.get("env", {}).items()}
         command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", script]
         with (
             log.open("w") as out,
@@ -135,6 +139,16 @@ class Job:
             self.while_running(step, process)
         self.log += log.read_text()
         return process.returncode == 0
+
+    def cache(self, action, options):
+        caches, path = self.github.caches, options["path"]
+        if "/save@" in action:
+            assert options["key"] not in caches, "GitHub never replaces an entry"
+            caches[options["key"]] = archive = self.github.folder / options["key"]
+            subprocess.run(["tar", "--posix", *self.github.compression, "-Pcf", archive, path], check=True)
+        elif found := [key for key in caches if key.startswith(options["restore-keys"])]:
+            subprocess.run(["tar", "-Pxf", caches[found[-1]]], check=True)
+            self.output.write_text(f"cache-matched-key={found[-1]}")
 
     def transfer(self, action, options):
         if action.startswith("actions/download-artifact@"):

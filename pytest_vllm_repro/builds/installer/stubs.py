@@ -17,7 +17,12 @@ static int left_out(const char *name) {
 }
 """
 # torch and FlashInfer ask for these in order to choose kernels.
-_CUDNN_ANSWERS = {"cudnnGetVersion": "CUDNN_VERSION", "cudnnGetMaxDeviceVersion": "CUDNN_MAX_DEVICE_VERSION"}
+_CUDNN_ANSWERS = {
+    "cudnnGetVersion": "size_t NAME(void) { return CUDNN_VERSION; }",
+    "cudnnGetMaxDeviceVersion": "size_t NAME(void) { return CUDNN_MAX_DEVICE_VERSION; }",
+    "cudnnGetProperty": "int NAME(int part, int *value) "
+    "{ *value = (int[]){CUDNN_MAJOR, CUDNN_MINOR, CUDNN_PATCHLEVEL}[part]; return 0; }",
+}
 _NAMES_AN_ERROR = re.compile(r"Get(Error|Status)(Name|String)$")
 
 
@@ -39,7 +44,7 @@ def write_unloadable_stub(library: Path) -> None:
 
 def _definition(name: str) -> str:
     if name in _CUDNN_ANSWERS:
-        return f"size_t {name}(void) {{ return {_CUDNN_ANSWERS[name]}; }}"
+        return _CUDNN_ANSWERS[name].replace("NAME", name)
     if _NAMES_AN_ERROR.search(name):
         return f'const char *{name}(void) {{ return "not simulated"; }}'
     return f'int {name}(void) {{ return left_out("{name}"); }}'

@@ -1,0 +1,83 @@
+import json
+import os
+
+import pytest
+
+from pytest_vllm_repro.builds.install import ensure_build
+from pytest_vllm_repro.builds.probe import find_damage
+from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.support.compiler import c_compiler, run_tool
+from pytest_vllm_repro.support.errors import Blocked
+from tests.builds.conftest import install, run_in
+from tests.builds.test_cache import MB, command
+
+CUDNN = "nvidia/cudnn/lib/libcudnn.so.9"
+
+
+@pytest.fixture(autouse=True)
+def releases(upstream, monkeypatch):
+    monkeypatch.setenv("PYTEST_VLLM_REPRO_VARIANT", "cuda")
+    files = {
+        "nvidia/cudnn/include/cudnn.h": "size_t cudnnGetVersion(void);\nint cudnnCreate (void **handle);",
+        "nvidia/cudnn/include/cudnn_version.h": "#define CUDNN_VERSION 91234",
+        CUDNN: "k" * 30 * MB,
+    }
+    upstream.publish("nvidia-cudnn-cu13", "9.12.34", files=files)
+    upstream.publish(
+        "nvidia-cuda-nvrtc", "13.0", files={"nvidia/libnvrtc.alt.so.13": "other", "nvidia/kept": "x"}
+    )
+    for version in ("0.23.0", "0.24.0"):
+        upstream.publish("vllm", version, requires=["nvidia-cudnn-cu13", "nvidia-cuda-nvrtc"])
+
+
+def install_slim(text):
+    return ensure_build(parse_spec(text, simulated=True), lambda text: None)
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_left_out_library_tells_its_version_and_refuses_all_else(upstream, serves_ranges):
+    upstream.serves_ranges = serves_ranges
+    build = install_slim("0.24.0")
+
+    calls = f"import ctypes; it = ctypes.CDLL('{build.site_packages / CUDNN}')"
+    assert run_in(build, f"{calls}; print(it.cudnnGetVersion(), it.cudnnCreate())") == "91234 801"
+    assert (build.site_packages / CUDNN).stat().st_size < MB
+    assert (upstream.bytes_sent < 15 * MB) == serves_ranges
+    assert find_damage(build.python, build.python_version, build.packages) is None
+
+
+def test_loading_a_library_that_is_left_out_whole_is_reported_to_the_simulator(tmp_path):
+    (tmp_path / "card.c").write_text(
+        "#include <stdio.h>\nint unsimulated_call(char *name) { return puts(name); }"
+    )
+    run_tool(c_compiler(), "-shared", "-fPIC", tmp_path / "card.c", "-o", tmp_path / "card.so")
+    build = install_slim("0.24.0")
+
+    card = f"import ctypes; ctypes.CDLL('{tmp_path}/card.so', ctypes.RTLD_GLOBAL)"
+    said = run_in(build, f"{card}; ctypes.CDLL('{build.site_packages}/nvidia/libnvrtc.alt.so.13')")
+    assert said == "dlopen(libnvrtc.alt.so.13)"
+
+
+def test_a_real_gpu_never_gets_a_slim_build():
+    slim, full = install_slim("0.24.0"), install("0.24.0")
+
+    assert (full.site_packages / CUDNN).stat().st_size == 30 * MB
+    assert (slim.id, slim.requirements()) == (full.id, full.requirements())
+    assert [build["slim"] for build in json.loads(command("list", "--json").stdout)["builds"]] == [
+        True,
+        False,
+    ]
+    assert command("list").stdout.count("slim: for simulated cards") == 1
+    with pytest.raises(Blocked, match="for simulated cards only"):
+        install(str(slim.python))
+
+
+def test_an_installed_full_build_serves_simulated_cards_without_a_network(upstream):
+    full = install("0.24.0")
+    upstream.online = False
+    assert install_slim("0.24.0").python == full.python
+
+
+def test_two_slim_builds_share_what_was_trimmed():
+    old, new = install_slim("0.23.0"), install_slim("0.24.0")
+    assert os.path.samefile(old.site_packages / CUDNN, new.site_packages / CUDNN)
