@@ -3,8 +3,8 @@
     python -m benchmarks.footprint demo COMMIT...  `make demo` in a clone of each, from an empty cache
     python -m benchmarks.footprint action FOLDER   two jobs of the action; the second restores a cache
 
-The action's jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB, and run this
-in a control group with a runner's RAM. GitHub's cache is a folder of archives here, with no transfer.
+The action's jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB. RAM is the peak
+of the processes' proportional set sizes. GitHub's cache is a folder of archives here, with no transfer.
 """
 
 import os
@@ -13,9 +13,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
+from benchmarks.full_size import Run
 from tests.workflows.runner import ROOT, Job, serve_github
 
 DEMO_JOB = {
@@ -46,6 +48,12 @@ def demo(commit):
 
 
 def action(disk):
+    def measure_ram():
+        while not time.sleep(2):
+            ram.measure()
+
+    ram = Run()
+    threading.Thread(target=measure_ram, daemon=True).start()
     cache = disk / "cache"
     env = {"RUNNER_ENVIRONMENT": "github-hosted", "XDG_CACHE_HOME": str(cache)}
     with tempfile.TemporaryDirectory() as folder, serve_github(Path(folder)) as github:
@@ -62,7 +70,7 @@ def action(disk):
                 f"job {run}: {time.monotonic() - began:.0f} s, {cpu_seconds() - before:.0f} s of CPU time, "
                 f"{gigabytes(cache):.1f} GB on disk, {archives:.1f} GB in {len(github.caches)} archives"
             )
-        print(job.summary.read_text())
+        print(job.summary.read_text(), f"{ram.peak_gb:.1f} GB of RAM")
 
 
 if __name__ == "__main__":
