@@ -3,7 +3,7 @@
     python -m benchmarks.footprint demo COMMIT...  `make demo` in a clone of each, from an empty cache
     python -m benchmarks.footprint action FOLDER   two jobs of the action; the second restores a cache
 
-The action's jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB. RAM is the peak
+The jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB. RAM is the peak
 of the processes' proportional set sizes. GitHub's cache is a folder of archives here, with no transfer.
 """
 
