@@ -145,7 +145,7 @@ runs:
 
     - name: Drop what this job did not use
       id: pack
-      if: always() && steps.cache.outputs.prefix != ''
+      if: steps.cache.outputs.prefix != '' && !cancelled()
       shell: bash
       env:
         PREFIX: ${{ steps.cache.outputs.prefix }}
@@ -153,14 +153,14 @@ runs:
       run: exec "$RUNNER_TEMP/vllm-repro/venv/bin/python" "$GITHUB_ACTION_PATH/.github/scripts/cache.py" pack
 
     - name: Save the builds
-      if: always() && steps.pack.outputs.builds != ''
+      if: steps.pack.outputs.builds != '' && !cancelled()
       uses: actions/cache/save@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
       with:
         path: ${{ steps.cache.outputs.folder }}/builds
         key: ${{ steps.pack.outputs.builds }}
 
     - name: Save the kernels
-      if: always() && steps.pack.outputs.kernels != ''
+      if: steps.pack.outputs.kernels != '' && !cancelled()
       uses: actions/cache/save@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
       with:
         path: ${{ steps.cache.outputs.folder }}/engine-cache

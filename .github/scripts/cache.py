@@ -50,10 +50,10 @@ def check() -> None:
 def pack() -> None:
     """GitHub never replaces an entry, so each key names its contents. An unchanged entry is not saved."""
     prune([], (time.time() - STARTED.stat().st_mtime + 2) / 86400, dry_run=False)
-    keys = {}
-    if builds := entries():
-        installs = [(build.folder.name, int((build.venv / "pyvenv.cfg").stat().st_mtime)) for build in builds]
-        keys["builds"] = digest(installs)
+    if not (builds := entries()):
+        return  # The job failed early, and what was saved before is better.
+    installs = [(build.folder.name, int((build.venv / "pyvenv.cfg").stat().st_mtime)) for build in builds]
+    keys = {"builds": digest(installs)}
     if KERNELS.exists():
         keys["kernels"] = checksum_of_kernels()
         CHECKSUM.write_text(keys["kernels"])

@@ -1,4 +1,5 @@
 # Runs the published matrix's empty cells, those of a new release first, and proposes the results.
+# The repository's settings must allow GitHub Actions to create pull requests.
 name: Fill the matrix
 
 on:
@@ -24,11 +25,11 @@ jobs:
           persist-credentials: false
       - run: exec make .venv/ready
       - run: exec .venv/bin/python -m docs.publish releases
-      # It fails while a cell stays empty, and what it did run is still worth having.
       - run: exec make docs-fill FILL=--max-disk=0
         timeout-minutes: 320
-        continue-on-error: true
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        # Filling fails while a cell stays empty, and what it did run is still worth having.
+        if: always()
         with:
           name: fill
           path: vllm-results/fill
@@ -38,6 +39,7 @@ jobs:
   propose:
     name: Open a pull request
     needs: fill
+    if: ${{ !cancelled() }}
     runs-on: ubuntu-24.04
     timeout-minutes: 20
     permissions:

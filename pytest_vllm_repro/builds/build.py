@@ -87,7 +87,6 @@ class Build:
     find_links: tuple[str, ...] = ()
     dependencies_as_of: str | None = None
     managed: bool = False  # ours, so engines may write bytecode into it
-    slim: bool = False  # It lacks libraries that only a real GPU needs.
     image: Image | None = None  # then `python` is a path inside it
     edit: Edit | None = None
 

@@ -13,11 +13,12 @@ from pytest_vllm_repro.builds.cache.entry import (
     CacheEntry,
     Manifest,
     entry_for,
+    free_bytes,
     writing_to_cache,
 )
 from pytest_vllm_repro.builds.cache.installed import entries_of, request_of
 from pytest_vllm_repro.builds.cache.limit import make_room
-from pytest_vllm_repro.builds.cache.restored import discard_if_damaged
+from pytest_vllm_repro.builds.cache.restored import WAS_KEPT, discard_copied_scraps, discard_if_damaged, seal
 from pytest_vllm_repro.builds.edits.nearest import nearest_wheel
 from pytest_vllm_repro.builds.edits.overlay import edited_build
 from pytest_vllm_repro.builds.existing import existing_build
@@ -51,6 +52,7 @@ def ensure_build(spec: Spec, progress: Progress) -> Build:
     No other process can prune the build until this one ends.
     """
     with writing_to_cache(spec.label):
+        discard_copied_scraps()
         if spec.kind in (Kind.AMBIENT, Kind.INTERPRETER):
             build = existing_build(spec, progress)
         elif spec.is_edit:
@@ -122,13 +124,15 @@ def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) 
     with contextlib.suppress(OSError), (entry.venv / ".lock").open() as uv_lock:
         # The uv of an installer that was killed may still be writing here.
         fcntl.flock(uv_lock, fcntl.LOCK_SH)
+    was_kept = (entry.folder / WAS_KEPT).exists()
     shutil.rmtree(entry.folder, ignore_errors=True)
-    make_room(spec.label, lambda others: _SMALLEST_BUILD, progress)
+    if free_bytes() < _SMALLEST_BUILD:
+        make_room(spec.label, lambda others: _SMALLEST_BUILD, progress)
     entry.folder.mkdir(parents=True, exist_ok=True)
     try:
         manifest = make_environment(entry.venv, spec, source, progress)
         borrow_bytecode(entry, manifest)
-        entry.write(replace(manifest, place=entry.place()))
+        entry.write(replace(manifest, is_kept=was_kept))
     except BaseException:
         shutil.rmtree(entry.folder, ignore_errors=True)
         raise
@@ -150,6 +154,6 @@ def _finish(entry: CacheEntry, spec: Spec, manifest: Manifest, progress: Progres
     if not manifest.imports:
         progress("checking that it imports")
         check_import(entry.python, spec.label, engine_env(entry.venv, manifest.platform), managed=True)
-        manifest = replace(manifest, imports=True)
+        manifest = seal(entry, replace(manifest, imports=True))
         entry.write(manifest)
     return manifest

@@ -134,19 +134,6 @@ def describe(python: Path, *, managed: bool) -> Description:
         raise Blocked(f"{python} does not work as Python 3.9 or later: {error}. Name another.") from None
 
 
-def find_damage(python: Path, python_version: str, packages: Mapping[str, str]) -> str | None:
-    """Return how a managed build differs from what was installed. It reads every file."""
-    try:
-        answer = _run(python, "verify", {}, managed=True)[0]
-    except _NoAnswer as error:
-        return f"its Python does not work: {error}"
-    if answer["python"] != python_version:
-        return f"its Python is {answer['python']} on this host"
-    lost = (name for name in {*packages, "vllm"} if name not in answer["packages"])
-    damaged = next(lost, answer["damaged"])
-    return damaged and f"{damaged} is missing or changed"
-
-
 def check_import(python: Path, label: str, env: Mapping[str, str], *, managed: bool) -> None:
     """Raises Blocked. In a managed build this also writes the bytecode that halves every later start."""
     try:

@@ -1,16 +1,14 @@
-"""Describes the vLLM of the interpreter that runs it: `probe.py describe|verify|import|warm OUTPUT`."""
+"""Describes the vLLM of the interpreter that runs this file: `probe.py describe|import|warm OUTPUT`."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
-import csv
 import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
 import json
-import marshal
 import os
 import re
 import sys
@@ -91,40 +89,13 @@ def _content(folder: Path, owner: importlib.metadata.Distribution | None) -> tup
     ):
         name = path.relative_to(folder.parent).as_posix()
         if path.suffix == ".py":
-            state = _checksum(path)
+            state = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode().rstrip("=")
             modified = modified or recorded.get(name, state) != state
         else:
             # Libraries are too large to read on every run.
             state = f"{path.stat().st_size} {recorded.get(name) or path.stat().st_mtime_ns}"
         total.update(f"{name} {state}\n".encode())
     return total.hexdigest(), modified
-
-
-def verify() -> dict[str, Any]:
-    """Describe the environment, and name a file that no package's RECORD vouches for."""
-    site = Path(sysconfig.get_path("purelib"))
-    for compiled in site.rglob("*.pyc"):
-        try:
-            marshal.loads(compiled.read_bytes()[16:])
-        except (EOFError, ValueError, TypeError):
-            compiled.unlink()  # Python compiles it again.
-    # Some packages write over each other's files.
-    allowed: dict[str, set[str]] = {}
-    for installed in site.glob("*.dist-info/WHEEL"):
-        for name, checksum, _ in csv.reader(installed.with_name("RECORD").read_text("utf-8").splitlines()):
-            if checksum.startswith("sha256="):
-                allowed.setdefault(name, set()).add(checksum[7:])
-    damaged = next((name for name in allowed if _checksum(site / name) not in allowed[name]), None)
-    return {**describe(), "damaged": damaged}
-
-
-def _checksum(path: Path) -> str | None:
-    total = hashlib.sha256()
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        while block := file.read(1 << 20):
-            total.update(block)
-        return base64.urlsafe_b64encode(total.digest()).decode().rstrip("=")
-    return None
 
 
 def try_imports() -> dict[str, Any]:
@@ -143,7 +114,7 @@ def main() -> None:
     action, output = sys.argv[1:]
     # This file's neighbours must not shadow the build's modules.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
-    answer = {"describe": describe, "verify": verify}.get(action, try_imports)()
+    answer = describe() if action == "describe" else try_imports()
     Path(output).write_text(json.dumps(answer))
     for name in WARMED if action == "warm" and not answer["error"] else ():
         with contextlib.suppress(Exception):

@@ -49,7 +49,7 @@ def test_install_goes_on_past_a_broken_build_and_list_tells_shared_from_own_byte
     found = listed()
     assert found[BAD]["state"] == "does not import"
     assert (round(found[OLD]["bytes"] / MB), round(found[OLD]["own_bytes"] / MB)) == (5, 1)
-    assert round(cache.disk_used(map(parse_spec, [OLD, NEW])) / MB) == 6
+    assert round(cache.freed_by([cache.entries_of(parse_spec(spec))[0] for spec in (OLD, NEW)]) / MB) == 6
     assert found[NEW]["id"] in command().stdout
 
 
@@ -70,7 +70,8 @@ def test_prune_takes_the_broken_and_the_long_unused_and_really_frees_their_space
     assert {each["spec"] for each in pruned["removed"]} == {BAD, OLD}
     assert MB < pruned["freed_bytes"] < 2 * MB
     assert run_in(install(NEW), "import vllm, torch; print(torch.__version__)") == "2.10.0"
-    assert cache.remove_build(parse_spec(NEW))
+    entries()[0].let_go()
+    command("prune", NEW)
     assert cache.cache_size() < MB
     assert install(OLD).packages["torch"] == "2.10.0"
 

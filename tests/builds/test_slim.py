@@ -3,13 +3,13 @@ import os
 
 import pytest
 
+from pytest_vllm_repro.builds.cache.installed import cache_size, remove_build
 from pytest_vllm_repro.builds.install import ensure_build
-from pytest_vllm_repro.builds.probe import find_damage
 from pytest_vllm_repro.builds.spec import parse_spec
 from pytest_vllm_repro.support.compiler import c_compiler, run_tool
 from pytest_vllm_repro.support.errors import Blocked
 from tests.builds.conftest import install, run_in
-from tests.builds.test_cache import MB, command
+from tests.builds.test_cache import MB, command, listed
 
 CUDNN = "nvidia/cudnn/lib/libcudnn.so.9"
 
@@ -43,7 +43,7 @@ def test_a_left_out_library_tells_its_version_and_refuses_all_else(upstream, ser
     assert run_in(build, f"{calls}; print(it.cudnnGetVersion(), it.cudnnCreate())") == "91234 801"
     assert (build.site_packages / CUDNN).stat().st_size < MB
     assert (upstream.bytes_sent < 15 * MB) == serves_ranges
-    assert find_damage(build.python, build.python_version, build.packages) is None
+    assert cache_size() < 15 * MB
 
 
 def test_loading_a_library_that_is_left_out_whole_is_reported_to_the_simulator(tmp_path):
@@ -58,7 +58,7 @@ def test_loading_a_library_that_is_left_out_whole_is_reported_to_the_simulator(t
     assert said == "dlopen(libnvrtc.alt.so.13)"
 
 
-def test_a_real_gpu_never_gets_a_slim_build():
+def test_a_real_gpu_never_gets_a_slim_build(tmp_path):
     slim, full = install_slim("0.24.0"), install("0.24.0")
 
     assert (full.site_packages / CUDNN).stat().st_size == 30 * MB
@@ -68,8 +68,18 @@ def test_a_real_gpu_never_gets_a_slim_build():
         False,
     ]
     assert command("list").stdout.count("slim: for simulated cards") == 1
+    (tmp_path / "link").symlink_to(slim.python.parents[1])
     with pytest.raises(Blocked, match="for simulated cards only"):
-        install(str(slim.python))
+        install(str(tmp_path / "link"))
+
+
+def test_a_search_removes_its_slim_build_and_not_the_full_one_of_the_user():
+    slim = install_slim("0.24.0")
+    command("install", "0.24.0")
+
+    assert remove_build(slim.spec)
+    assert not slim.python.exists()
+    assert list(listed()) == ["0.24.0"]
 
 
 def test_an_installed_full_build_serves_simulated_cards_without_a_network(upstream):

@@ -101,9 +101,12 @@ class Job:
 
     def holds(self, condition):
         terms = condition.split(" && ") if condition else []
-        if self.failed_steps and "always()" not in terms:
+        despite_failure = {"always()", "!cancelled()"}
+        if self.failed_steps and despite_failure.isdisjoint(terms):
             return False
-        comparisons = (re.fullmatch(r"(\S+) ([=!])= '(.*)'", term) for term in terms if term != "always()")
+        comparisons = (
+            re.fullmatch(r"(\S+) ([=!])= '(.*)'", term) for term in terms if term not in despite_failure
+        )
         return all((self.context.get(c[1], "") == c[3]) == (c[2] == "=") for c in comparisons)
 
     def run(self):

@@ -58,7 +58,7 @@ def test_a_later_job_installs_compiles_and_saves_only_what_came_back_damaged(run
         archive.write_bytes(damaged.replace(b"__version__ = '0.24.0'", b"__version__ = '0.24.1'"))
     github.caches = {f"{key}-damaged": archive for key, archive in saved.items()}
     third = run_job()
-    assert "vllm/__init__.py is missing or changed" in third
+    assert "vllm/__init__.py is not as it was installed" in third
     assert "fetching vLLM" in third
     assert "compiling the kernel" in third
 

@@ -26,6 +26,8 @@ from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.support.paths import cache_dir, nearest_existing, replace_file
 
 FORMAT = 1
+# A slim build has this file in its virtual environment, wherever that is copied or linked to.
+SLIM_MARK = "slim"
 MORE_SPACE = (
     "Free some with `vllm-repro builds prune`, or set PYTEST_VLLM_REPRO_CACHE to a folder on a larger disk."
 )
@@ -56,7 +58,7 @@ class Manifest:
     as_of: str | None  # the date of its dependencies
     imports: bool = False  # one that does not is kept: the cause is often a library that the user then adds
     answers: list[str] = field(default_factory=list)  # the requests that have led to it
-    slim: bool = False
+    slim: bool = False  # It lacks libraries that only a real GPU needs.
     is_kept: bool = True  # It was installed by name, so the size limit does not remove it.
     place: str | None = None  # what `CacheEntry.place` was when its files were last known to be whole
     format: int = FORMAT
@@ -85,11 +87,7 @@ class CacheEntry:
         return manifest if manifest.format == FORMAT and self.python.exists() else None
 
     def place(self) -> str:
-        """Return a mark of this folder's files, which no copy of them has."""
-        with contextlib.suppress(OSError):
-            status = (self.venv / "pyvenv.cfg").stat()
-            return f"{status.st_ino} {status.st_ctime_ns}"
-        return "lost"
+        return place_of(self.venv / "pyvenv.cfg")
 
     def was_copied(self, manifest: Manifest) -> bool:
         return manifest.place not in (None, self.place())
@@ -153,6 +151,13 @@ class CacheEntry:
         folder = cache_dir() / "locks"
         folder.mkdir(parents=True, exist_ok=True)
         return folder / f"{self.folder.name}.{purpose}"
+
+
+def place_of(file: Path) -> str:
+    """Return a mark of a file that never changes, which no copy of it has."""
+    with contextlib.suppress(OSError):
+        return f"{file.stat().st_ino} {file.stat().st_ctime_ns}"
+    return "lost"
 
 
 def entry_for(identity: str, spec: Spec) -> CacheEntry:

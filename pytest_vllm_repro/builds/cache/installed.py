@@ -121,7 +121,15 @@ def installed_builds(meter: DiskMeter | None = None) -> list[InstalledBuild]:
 
 def disk_used(specs: Iterable[Spec]) -> int:
     """The bytes that removing these builds would free."""
-    return freed_by({entry for spec in specs for entry in entries_of(spec)})
+    return freed_by({entry for spec in specs for entry in _installed_by_runs(spec)})
+
+
+def _installed_by_runs(spec: Spec) -> list[CacheEntry]:
+    return [
+        entry
+        for entry in entries_of(spec)
+        if (manifest := entry.read()) and not manifest.is_kept and manifest.slim == spec.simulated
+    ]
 
 
 def freed_by(going: Collection[CacheEntry], meter: DiskMeter | None = None) -> int:
@@ -158,8 +166,8 @@ def keep(build: Build) -> None:
 
 
 def remove_build(spec: Spec) -> bool:
-    """Removes it and the downloads that only it needed. False when another process is using it."""
-    found = entries_of(spec)
+    """Remove it, unless it is kept, with the downloads that only it needed. False when it is in use."""
+    found = _installed_by_runs(spec)
     for entry in found:
         entry.let_go()
     removed = [remove(entry) for entry in found]

@@ -28,7 +28,10 @@ def make_room(
     """
     meter = cache.DiskMeter()
     builds = cache.installed_builds(meter)
-    used, free, limit = cache.cache_size(meter), free_bytes(), limit_bytes()
+    if free_bytes() < needed_beside([build.manifest for build in builds if build.manifest]):
+        cache.sweep_downloads()  # What an interrupted install has downloaded would count twice.
+    used = cache.freed_by({build.entry for build in builds if not build.is_kept}, meter)
+    free, limit = free_bytes(), limit_bytes()
     spare = [build for build in builds if not build.in_use and not build.is_kept]
     for count in range(len(spare) + 1):
         going = spare[:count]

@@ -1,12 +1,27 @@
-"""Checks a build that was copied here, as from a CI system's cache, before its first use."""
+"""Checks what was copied into the cache, as by a CI system, before its first use."""
 
+import contextlib
+import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
-from pytest_vllm_repro.builds.cache.entry import CacheEntry, downloads
-from pytest_vllm_repro.builds.probe import find_damage
+from pytest_vllm_repro.builds.build import Edit
+from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, downloads, entries, place_of
+from pytest_vllm_repro.support.paths import cache_dir, replace_file
+
+WAS_KEPT = "was-kept"
+_CHECKSUMS = "checksums.json"
+_CODE = (".py", ".pth", ".so")
+
+
+def seal(entry: CacheEntry, manifest: Manifest) -> Manifest:
+    """Note the checksums of a build that is known to be whole."""
+    replace_file(entry.folder / _CHECKSUMS, json.dumps(_checksums(entry.venv)).encode())
+    return replace(manifest, place=entry.place())
 
 
 def discard_if_damaged(entry: CacheEntry, progress: Callable[[str], None]) -> None:
@@ -18,10 +33,51 @@ def discard_if_damaged(entry: CacheEntry, progress: Callable[[str], None]) -> No
         if not (manifest := entry.read()) or not entry.was_copied(manifest):
             return
         progress("checking its files, since it was copied here")
-        if (damage := find_damage(entry.python, manifest.python_version, manifest.packages)) is None:
+        if (damaged := _first_damaged(entry)) is None:
             entry.write(replace(manifest, place=entry.place()))
             return
-        progress(f"is damaged, and is installed again: {damage}")
+        progress(f"{damaged} is not as it was installed, so the build is installed again")
+        if manifest.is_kept:
+            (entry.folder / WAS_KEPT).touch()
         (entry.folder / "build.json").unlink()
-        # The downloads are hard links to the same files.
-        shutil.rmtree(downloads().folder, ignore_errors=True)
+
+
+def discard_copied_scraps() -> None:
+    """Downloads and edits have no checksums, and new builds would take their files from them."""
+    anchor, mark = cache_dir() / "anchor", cache_dir() / "anchor.place"
+    with contextlib.suppress(OSError), downloads().changing(on_wait=lambda: None):
+        if mark.exists():
+            if mark.read_bytes() == place_of(anchor).encode():
+                return
+            edits = [edit for edit in entries("extras") if (edit.folder / "site" / Edit.PATCH_FILE).exists()]
+            for scrap in (downloads(), *edits):
+                shutil.rmtree(scrap.folder, ignore_errors=True)
+        anchor.touch()
+        replace_file(mark, place_of(anchor).encode())
+
+
+def _first_damaged(entry: CacheEntry) -> str | None:
+    try:
+        wanted = dict(json.loads((entry.folder / _CHECKSUMS).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return _CHECKSUMS
+    found = _checksums(entry.venv)
+    for name in sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+        if name.endswith(".pyc"):
+            (entry.venv / name).unlink(missing_ok=True)  # Python compiles it again.
+        elif name in wanted or name.endswith(_CODE):
+            return name
+    return None
+
+
+def _checksums(venv: Path) -> dict[str, int]:
+    """Links to files are followed, so another Python on this host counts as damage too."""
+    checksums = {}
+    for folder, _, names in os.walk(venv):
+        for name in names:
+            checksum = 0
+            with contextlib.suppress(OSError), open(f"{folder}/{name}", "rb", buffering=0) as file:
+                while block := file.read(1 << 18):
+                    checksum = zlib.crc32(block, checksum)
+                checksums[f"{folder}/{name}".removeprefix(f"{venv}/")] = checksum
+    return checksums

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from pytest_vllm_repro.builds.cache.entry import Manifest
+from pytest_vllm_repro.builds.cache.installed import sweep_downloads
 from pytest_vllm_repro.builds.cache.limit import make_room
 from pytest_vllm_repro.builds.host import Platform, is_arm
 from pytest_vllm_repro.builds.installer.slim import install_trimmed, trims_of
@@ -122,6 +123,8 @@ def _install_as_of(
     make_room(spec.label, needed_beside, progress)
     pins = install_trimmed(site, versions, site.parent.name.removeprefix("python")) if trimmed else []
     uv(["pip", "install", *options], requirements=[*lines, *pins], progress=progress)
+    if trimmed:
+        sweep_downloads()  # Where an index gives no hashes, uv has fetched the whole wheels to make them.
 
 
 def _dates_to_try(source: Source) -> Iterator[str | None]:

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from pytest_vllm_repro.builds import probe
 from pytest_vllm_repro.builds.build import digest
-from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, entries
+from pytest_vllm_repro.builds.cache.entry import SLIM_MARK, CacheEntry, Manifest, entries
 from pytest_vllm_repro.builds.host import source_build_settings
 from pytest_vllm_repro.builds.installer.dependencies import install_dependencies, requirements_of
 from pytest_vllm_repro.builds.installer.uv import run_uv
@@ -34,6 +34,8 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
     pythons = sorted(source.pythons, key=lambda candidate: is_cuda and candidate != _TESTED)
     python, python_version = venv / "bin" / "python", _make_venv(venv, spec, pythons)
     site = venv / "lib" / f"python{python_version}" / "site-packages"
+    if spec.simulated:
+        (venv / SLIM_MARK).touch()
     # vLLM goes in alone, so that no resolver can swap it, and its pin on torch can be read and adapted.
     progress("fetching vLLM" if source.version else "building vLLM from source, which can take an hour")
     options = ["--refresh"] if source.refresh else []
@@ -76,7 +78,6 @@ def make_environment(venv: Path, spec: Spec, source: Source, progress: Callable[
         find_links=tuple(map(without_credentials, resolution.find_links)),
         as_of=resolution.as_of,
         slim=spec.simulated,
-        is_kept=False,
     )
 
 

@@ -19,6 +19,7 @@ from pytest_vllm_repro.builds.cache.entry import entries
 from pytest_vllm_repro.builds.installer.stubs import write_api_stub, write_unloadable_stub
 from pytest_vllm_repro.builds.upstream import index
 from pytest_vllm_repro.builds.upstream.remote_zip import open_zip
+from pytest_vllm_repro.builds.upstream.web import Unreachable
 from pytest_vllm_repro.support.compiler import run_tool
 from pytest_vllm_repro.support.errors import Blocked
 
@@ -65,16 +66,12 @@ def install_trimmed(site: Path, packages: Mapping[str, str], python: str) -> lis
     def install(name: str, trim: Trim) -> None:
         if _borrow(site, name, packages[name]):
             return
-        # A package from elsewhere, such as PyTorch's index, is left to uv whole.
-        wanted = Version(packages[name])
-        for wheel in index.list_wheels(name):
-            if wheel.version == wanted and python in wheel.pythons:
-                try:
-                    with open_zip(wheel.url) as archive:
-                        _unpack(archive, site, trim)
-                except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-                    raise Blocked(f"The wheel of {name} came damaged ({error}). Check the mirror.") from None
-                return
+        try:
+            if archive := _open_wheel(name, Version(packages[name]), python):
+                with archive:
+                    _unpack(archive, site, trim)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise Blocked(f"The wheel of {name} came damaged ({error}). Check the mirror.") from None
 
     trims = trims_of(packages)
     pool = ThreadPoolExecutor(_DOWNLOADS)
@@ -83,6 +80,15 @@ def install_trimmed(site: Path, packages: Mapping[str, str], python: str) -> lis
     finally:
         pool.shutdown(cancel_futures=True)
     return [f"{name}=={packages[name]}" for name in trims]
+
+
+def _open_wheel(name: str, version: Version, python: str) -> zipfile.ZipFile | None:
+    """Return None for a wheel that only uv can get, as from a page of links. uv then installs it whole."""
+    with contextlib.suppress(Unreachable):
+        for wheel in index.list_wheels(name):
+            if wheel.version == version and python in wheel.pythons:
+                return open_zip(wheel.url)
+    return None
 
 
 def _borrow(site: Path, name: str, version: str) -> bool:

@@ -43,7 +43,11 @@ class _RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._position + len(buffer), self._size)
-        data = _fetch(self._url, self._position, end).content if self._position < end else b""
+        if self._position >= end:
+            return 0
+        reply = _fetch(self._url, self._position, end)
+        is_part = reply.status_code == httpx.codes.PARTIAL_CONTENT
+        data = reply.content if is_part else reply.content[self._position : end]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
