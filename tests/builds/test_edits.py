@@ -219,3 +219,9 @@ def test_an_edit_is_pruned_with_its_wheel(patch):
     assert site.exists()
     assert remove_build(parse_spec(WHEEL))
     assert not site.exists()
+
+
+def test_a_checkout_that_git_refuses_is_refused_in_gits_words(clone):
+    (clone / ".git" / "index").write_text("cut off")
+    with pytest.raises(BadInput, match=r"git cannot read the checkout .*index"):
+        install(f"{clone} over {WHEEL}")

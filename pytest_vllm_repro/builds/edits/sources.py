@@ -12,7 +12,9 @@ from pytest_vllm_repro.builds.upstream.git import run_git
 from pytest_vllm_repro.builds.upstream.history import full_version
 from pytest_vllm_repro.builds.upstream.index import download_sources
 from pytest_vllm_repro.builds.upstream.web import Unreachable
+from pytest_vllm_repro.support.errors import BadInput
 from pytest_vllm_repro.support.paths import cache_dir, replace_file
+from pytest_vllm_repro.support.text import one_line
 
 Files = dict[str, bytes]
 """Contents by path, from the top of vLLM's repository."""
@@ -42,6 +44,8 @@ def files_in_folder(checkout: Path) -> Files:
     """Return the files as they are saved now. What git ignores is left out, since a build made it."""
     if is_clone(checkout):
         listed = run_git(checkout, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        if listed.returncode:
+            raise BadInput(f"git cannot read the checkout {checkout}: {one_line(listed.stderr)}")
         names = listed.stdout.split("\0")
     else:
         paths = (
