@@ -247,7 +247,7 @@ def test_a_full_disk_names_the_fix_whenever_it_is_met(upstream, monkeypatch):
     assert "is full" in str(uv._failure("install it", ["cause: No space left on device (os error 28)"], 2))
     usage = shutil.disk_usage("/")._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(Blocked, match=r"is full \(0\.0 GB free"):
+    with pytest.raises(Blocked, match=r"has 0\.0 GB for it.*builds prune"):
         install(SPEC, pytest.fail)
 
 

@@ -48,4 +48,4 @@ def test_a_summary_too_long_for_github_is_cut_and_keeps_the_answers(github):
     summary = Job(github, 1, {"mode": "report"}).run().summary.read_bytes()
     assert len(summary) < 1024 * 1024
     assert b"Newest clean build: 0.19.0" in summary
-    assert summary.endswith(b"The rest is on the page.\n")
+    assert summary.endswith(b"The rest is too long to show.\n")

@@ -10,6 +10,8 @@ from pytest_vllm_repro.support.paths import cache_dir
 
 SETTING = "PYTEST_VLLM_REPRO_CACHE_GB"
 _DEFAULT_GB = 50
+# With this many bytes to spare, any build fits, and no sizes need be looked up.
+_LARGEST_BUILD = 12e9
 
 
 def limit_bytes() -> float:
@@ -28,10 +30,12 @@ def make_room(
     """
     meter = cache.DiskMeter()
     builds = cache.installed_builds(meter)
+    used, limit = cache.freed_by({build.entry for build in builds if not build.is_kept}, meter), limit_bytes()
+    if min(free_bytes(), limit - used) >= _LARGEST_BUILD:
+        return
     if free_bytes() < needed_beside([build.manifest for build in builds if build.manifest]):
         cache.sweep_downloads()  # What an interrupted install has downloaded would count twice.
-    used = cache.freed_by({build.entry for build in builds if not build.is_kept}, meter)
-    free, limit = free_bytes(), limit_bytes()
+    free = free_bytes()
     spare = [build for build in builds if not build.in_use and not build.is_kept]
     for count in range(len(spare) + 1):
         going = spare[:count]

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import os
+import re
 import tempfile
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -16,7 +17,6 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from pytest_vllm_repro.builds.cache.entry import Manifest
-from pytest_vllm_repro.builds.cache.installed import sweep_downloads
 from pytest_vllm_repro.builds.cache.limit import make_room
 from pytest_vllm_repro.builds.host import Platform, is_arm
 from pytest_vllm_repro.builds.installer.slim import install_trimmed, trims_of
@@ -24,7 +24,7 @@ from pytest_vllm_repro.builds.installer.uv import NoSolution, as_of, run_uv
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.builds.upstream import web
-from pytest_vllm_repro.builds.upstream.index import list_wheels
+from pytest_vllm_repro.builds.upstream.index import download_bytes, list_wheels
 from pytest_vllm_repro.support.errors import Blocked
 
 TORCH_SETTING = "PYTEST_VLLM_REPRO_TORCH_INDEX"
@@ -102,11 +102,11 @@ def _install_as_of(
     options: list[str | Path] = ["--python", site.parents[2] / "bin" / "python", *as_of(date)]
     uv = functools.partial(run_uv, doing=f"install the dependencies of {spec.label} as of {date or 'today'}")
     with tempfile.TemporaryDirectory(prefix="vllm-resolve-") as folder:
-        lock = Path(folder, "pylock.toml")
-        uv(["pip", "compile", "-", "--quiet", "-o", lock, *options], requirements=lines)
-        locked = tomllib.loads(lock.read_text("utf-8")).get("packages", [])
-    versions = {package["name"]: package["version"] for package in locked if "version" in package}
+        resolved = Path(folder, "resolved.txt")
+        uv(["pip", "compile", "-", "--quiet", "-o", resolved, *options], requirements=lines)
+        versions = dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", resolved.read_text("utf-8")))
     trimmed = trims_of(versions) if spec.simulated else {}
+    size_of = functools.cache(download_bytes)
 
     def needed_beside(others: Sequence[Manifest]) -> int:
         shared = {
@@ -115,16 +115,13 @@ def _install_as_of(
             for name, _ in other.packages.items() & versions.items()
             if not (other.slim and trims_of({name: ""}))
         }
-        new = (package for package in locked if package["name"] not in {*shared, *trimmed})
-        return _UNPACKED * sum(
-            wheel.get("size", 0) for package in new for wheel in package.get("wheels", [])[:1]
-        )
+        new = [name for name in versions if name not in shared and name not in trimmed]
+        with ThreadPoolExecutor() as pool:
+            return _UNPACKED * sum(pool.map(size_of, new, map(versions.get, new)))
 
     make_room(spec.label, needed_beside, progress)
     pins = install_trimmed(site, versions, site.parent.name.removeprefix("python")) if trimmed else []
     uv(["pip", "install", *options], requirements=[*lines, *pins], progress=progress)
-    if trimmed:
-        sweep_downloads()  # Where an index gives no hashes, uv has fetched the whole wheels to make them.
 
 
 def _dates_to_try(source: Source) -> Iterator[str | None]:

@@ -39,6 +39,15 @@ def list_wheels(package: str) -> list[Wheel]:
     return list(filter(None, map(_wheel, _list_files(package))))
 
 
+def download_bytes(package: str, version: str) -> int:
+    """Return the size of this host's wheel, or 0 where the index does not tell."""
+    with contextlib.suppress(web.Unreachable):
+        for file in _list_files(package):
+            if f"-{version}-" in file["url"] and (wheel := _wheel(file)) and wheel.pythons:
+                return int(file.get("size") or 0)
+    return 0
+
+
 def download_sources(release: str, folder: Path) -> Path:
     """Save vLLM's source distribution of a release in the folder. Raises Unreachable."""
     name = f"vllm-{release}.tar.gz"
