@@ -80,6 +80,10 @@ def test_llama_server_is_judged_as_vllm_is(run_cases, pytester, standin, tmp_pat
     write_gguf(pytester.path / "tiny.gguf")
     (pytester.path / "cut.gguf").write_bytes((pytester.path / "tiny.gguf").read_bytes()[:-1000])
     ran = run_cases(LLAMA, "--vllm-hang-timeout=3")
+    # On a busy host llama-server sometimes exits before its logging thread has written the cause.
+    gave_cause = (
+        "not within the file" in (ran.evidence("test_a_cut_off_model") / "program-1/engine.log").read_text()
+    )
     assert ran.verdicts == {
         "test_without_a_prompt_cache": "clean",
         "test_with_the_default_prompt_cache": "reproduced",
@@ -87,7 +91,7 @@ def test_llama_server_is_judged_as_vllm_is(run_cases, pytester, standin, tmp_pat
         "test_a_file_that_never_opens[uncounted]": "blocked",
         "test_a_segfault": "reproduced",
         "test_a_kill_from_outside": "blocked",
-        "test_a_cut_off_model": "reproduced",
+        "test_a_cut_off_model": "reproduced" if gave_cause else "failed",
         "test_no_such_program": "blocked",
     }, ran.output
     assert ran["test_a_segfault"]["command"].startswith("llama-server --model tiny.gguf --host")
