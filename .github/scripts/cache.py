@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from measure import output
+
 from pytest_vllm_repro.builds.build import digest
 from pytest_vllm_repro.builds.cache.entry import entries
 from pytest_vllm_repro.builds.cache.prune import prune
@@ -15,11 +17,6 @@ from pytest_vllm_repro.support.paths import cache_dir
 KERNELS = cache_dir() / "engine-cache"
 CHECKSUM = KERNELS / "checksum"
 STARTED = Path(os.environ["RUNNER_TEMP"], "vllm-repro", "started")
-
-
-def output(**values: object) -> None:
-    with open(os.environ["GITHUB_OUTPUT"], "a") as file:
-        file.writelines(f"{name}={value}\n" for name, value in values.items())
 
 
 def checksum_of_kernels() -> str:

@@ -16,6 +16,11 @@ def fail(message: str) -> NoReturn:
     sys.exit(error_command({"title": "vllm-repro"}, message))
 
 
+def output(**values: object) -> None:
+    with open(os.environ["GITHUB_OUTPUT"], "a") as file:
+        file.writelines(f"{name}={value}\n" for name, value in values.items())
+
+
 def required(variable: str, name: str) -> str:
     return os.environ[variable].strip() or fail(f"The input `{name}` is empty.")
 

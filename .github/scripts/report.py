@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from measure import fail
+from measure import fail, output
 
 from pytest_vllm_repro.matrix.anonymous import without_paths
 from pytest_vllm_repro.matrix.answers import make_report
@@ -53,8 +53,7 @@ def find() -> None:
         # Going on would replace the history with this one run.
         fail(f"Cannot look for the earlier results: {error}\nThe job needs the permission `actions: read`.")
     print("Found earlier results." if newest else "This branch has no earlier results.")
-    with open(os.environ["GITHUB_OUTPUT"], "a") as output:
-        print(f"run={int(newest['workflow_run']['id']) if newest else ''}", file=output)
+    output(run=int(newest["workflow_run"]["id"]) if newest else "")
 
 
 def drop_old_evidence() -> None:

@@ -147,9 +147,9 @@ def _print_table(installed: list[InstalledBuild]) -> None:
         version, build_id = (build.manifest.version, build.manifest.id) if build.manifest else ("", "")
         state = "in use" if build.in_use and build.state == "ready" else build.state
         sizes = _size(build.size), _size(build.own_size)
-        remarks = ["kept"] * build.is_kept + ["slim: for simulated cards"] * bool(
-            build.manifest and build.manifest.slim
-        )
+        remarks = ["kept"] if build.is_kept else []
+        if build.manifest and build.manifest.slim:
+            remarks.append("slim: for simulated cards")
         rows.append((build.label, version, build_id, *sizes, build.last_used[:10], state, ", ".join(remarks)))
     # Plain columns, never wrapped: people copy specs and ids from here.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
