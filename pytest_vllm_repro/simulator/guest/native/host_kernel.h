@@ -33,6 +33,18 @@ static inline int is_within(uint64_t address, Range *known, int parameter) {
 /* A page that is never written costs no RAM. */
 #define STORE(cell, value) { __typeof__(cell) stored = value; if (cell != stored) cell = stored; }
 
+/* Adds a block of a matrix product, whose sums stay in registers. */
+typedef float Sixteen __attribute__((vector_size(64), aligned(4)));
+static inline void add_4_by_16(float *total, const float *left, const float *right, int depth, int columns) {
+#define ROW(of, row) *(Sixteen *)(of + (row) * columns)
+    Sixteen a = ROW(total, 0), b = ROW(total, 1), c = ROW(total, 2), d = ROW(total, 3);
+    for (int k = 0; k < depth; k++, left++) {
+        Sixteen factor = ROW(right, k);
+        a += left[0] * factor, b += left[depth] * factor, c += left[2 * depth] * factor, d += left[3 * depth] * factor;
+    }
+    ROW(total, 0) = a, ROW(total, 1) = b, ROW(total, 2) = c, ROW(total, 3) = d;
+}
+
 static inline double rsqrt(double value) { return 1 / sqrt(value); }
 static inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 

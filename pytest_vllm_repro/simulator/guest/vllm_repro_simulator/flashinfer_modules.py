@@ -1,7 +1,8 @@
 """Stands in for the FlashInfer kernels that vLLM picks by default.
 
 FlashInfer would compile or download each on first use, for minutes, and none of them could run here. vLLM's
-choice of them stays as it is. Its other modules are compiled, checked and not run, if they are small.
+choice of them stays as it is. FA2 attention keeps its host code, and so its checks. FlashInfer's other modules
+are compiled, checked and not run, if they are small.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from unittest import mock
 
 import torch
 
+from . import flashinfer_launchers
 from .card import NotSimulated, report
-from .library_functions import Function, without_launch
+from .library_functions import Function, after_launch, without_launch
 from .references import flashinfer, layers
 from .references import flashinfer_products as products
 from .tensors import tensors_in
@@ -144,6 +146,8 @@ def skip_long_compiles(core: Any) -> None:
     build = core.JitSpec.build_and_load
 
     def build_if_small(spec: Any, *args: Any, **kwargs: Any) -> Any:
+        if flashinfer_launchers.can_be_built(spec):
+            return build(flashinfer_launchers.without_kernels(spec), *args, **kwargs)
         is_large = len(getattr(spec, "sources", ())) > _MOST_SOURCES and not spec.is_aot
         return _Uncompiled(spec.name) if is_large else build(spec, *args, **kwargs)
 
@@ -181,12 +185,20 @@ class _Uncompiled:
 def _without_compiling(build: Callable[..., Any], kernels: dict[str, Function]) -> Callable[..., Any]:
     @functools.cache
     def stand_in(*args: Any) -> Any:
-        with mock.patch(
-            "flashinfer.jit.core.JitSpec.build_and_load", return_value=_Uncompiled(build.__name__)
-        ):
+        from flashinfer.jit.core import JitSpec
+
+        build_and_load, built = JitSpec.build_and_load, []
+
+        def build_only_launchers(spec: Any) -> Any:
+            if not flashinfer_launchers.can_be_built(spec):
+                return _Uncompiled(build.__name__)
+            built.append(spec)
+            return build_and_load(spec)
+
+        with mock.patch.object(JitSpec, "build_and_load", build_only_launchers):
             module = build(*args)
         for name, kernel in kernels.items():
-            setattr(module, name, without_launch(getattr(module, name), kernel))
+            setattr(module, name, (after_launch if built else without_launch)(getattr(module, name), kernel))
         return module
 
     return stand_in

@@ -30,7 +30,14 @@ from .triton_to_c.translate import translate, translate_checks
 
 _HEADERS = Path(__file__).resolve().parent.parent / "native"
 _INCLUDED = ("host_kernel.h", "floats.h", "kernel_abi.h")
-_FLAGS = ("-O1", "-ftree-vectorize", "-fno-math-errno", "-fno-strict-aliasing", "-w", "-shared", "-fPIC")
+_FLAGS = (
+    "-O1 -ftree-vectorize -fno-math-errno -fno-trapping-math -fno-strict-aliasing -w -shared -fPIC".split()
+)
+# They are part of a kernel's name in the cache, so a host with another CPU compiles its own.
+_WIDE_VECTORS = {
+    "AVX2": ("-mavx2", "-ffp-contract=off"),
+    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-ffp-contract=off"),
+}
 _DESCRIPTOR = "!tt.tensordesc"
 _SLOT = ctypes.sizeof(ctypes.c_uint64)
 _STOPPED_EARLY, _OVERRUN = -2, 1
@@ -188,14 +195,15 @@ def _without_descriptors(compiled: Any) -> list[Operation]:
 
 
 def _compiled(source: str) -> ctypes.CDLL:
-    inputs = [source, *_FLAGS, *(_HEADERS.joinpath(name).read_text() for name in _INCLUDED)]
+    flags = (*_FLAGS, *_WIDE_VECTORS.get(torch.backends.cpu.get_cpu_capability(), ()))
+    inputs = [source, *flags, *(_HEADERS.joinpath(name).read_text() for name in _INCLUDED)]
     folder = Path(os.environ["TRITON_CACHE_DIR"], "for-host")
     library = folder / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, "kernel.so")
-            command = [os.environ["CC"], *_FLAGS, f"-I{_HEADERS}", "-xc", "-", "-lm", "-o", str(draft)]
+            command = [os.environ["CC"], *flags, f"-I{_HEADERS}", "-xc", "-", "-lm", "-o", str(draft)]
             compiling = subprocess.run(command, input=source, text=True, capture_output=True)
             if compiling.returncode:
                 raise ValueError(compiling.stderr)

@@ -182,10 +182,11 @@ def convert(call: Arguments) -> None:
     source, out, dtype = call.src_cache, call.dst_cache, _FP8.get(call.kv_cache_dtype)
     if dtype is None:
         raise NoValues(call.kv_cache_dtype)
+    # The kernel walks both as flat arrays, so their shapes may differ.
     if source.element_size() == 1:
-        out.copy_(source.view(dtype).float() * call.scale)
+        out.copy_((source.view(dtype).float() * call.scale).reshape(out.shape))
     else:
-        out.view(dtype).copy_(narrowed(source.float() / call.scale, dtype))
+        out.view(dtype).copy_(narrowed(source.float() / call.scale, dtype).reshape(out.shape))
 
 
 OPERATORS: dict[str, Kernel] = {

@@ -122,11 +122,16 @@ def dot(program: CProgram, operation: Operation, left: Value, right: Value, adde
     left, right, total = (
         program.computed(Type(wide, tile.type.shape), _widened(tile)) for tile in (left, right, addend)
     )
+    cell, first = total.at(f"m * {columns} + n"), left.at(f"m * {depth} + k")
     factor = right.at(f"(m / {rows} * {depth} + k) * {columns} + n")
-    program.emit(
-        f"{loop('m', total.type.size // columns)} {loop('k', depth)} {loop('n', columns)} "
-        f"{total.at(f'm * {columns} + n')} += {left.at(f'm * {depth} + k')} * {factor};"
-    )
+    all_rows = total.type.size // columns
+    if wide == "f32" and not rows % 4 and not columns % 16:
+        blocks = f"for (int m = 0, k = 0; m < {all_rows}; m += 4) for (int n = 0; n < {columns}; n += 16)"
+        program.emit(f"{blocks} add_4_by_16(&{cell}, &{first}, &{factor}, {depth}, {columns});")
+    else:
+        program.emit(
+            f"{loop('m', all_rows)} {loop('k', depth)} {loop('n', columns)} {cell} += {first} * {factor};"
+        )
     return [program.computed(addend.type, elements.narrowed(total.at("i"), element))]
 
 
@@ -178,8 +183,15 @@ def load(
 ) -> list[Value]:
     element, cell, check = _cell(program, pointer)
     wanted = mask.at("i") if mask else "1"
-    loaded = f"{wanted} ? {elements.decoded(cell, element)} : {other.at('i') if other else 0}"
-    return [program.computed(Type(element, pointer.type.shape), loaded, f"if ({wanted}) {{ {check} }} ")]
+    # A loop that may end at a check is not vectorised, so it does nothing but fetch the bits.
+    bits = program.variable(Type(f"i{max(elements.bits(element), 8)}", pointer.type.shape))
+    program.emit(f"{loop('i', pointer.type.size)} if ({wanted}) {{ {check} {bits.at('i')} = {cell}; }}")
+    loaded = program.computed(Type(element, pointer.type.shape), elements.decoded(bits.at("i"), element))
+    if mask:
+        loaded = program.computed(
+            loaded.type, f"{wanted} ? {loaded.at('i')} : {other.at('i') if other else 0}"
+        )
+    return [loaded]
 
 
 def store(
