@@ -21,6 +21,7 @@ SELECTED_ON = {
     "test_int8_blackwell.py": SM_12X,
     "test_marlin_fp8_experts.py": AMPERE,
     "test_marlin_fp8_linear.py": AMPERE,
+    "test_min_tokens_one_too_many.py": ONE_NVIDIA,
     "test_mla_fp8_cache_sm120.py": SM_12X,
     "test_modelopt_mixed_ampere.py": AMPERE,
     "test_mtp_flashinfer.py": ONE_NVIDIA,
