@@ -19,6 +19,7 @@ SELECTED_ON = {
     "test_disagg_prefill.py::test_through_nixl": "4xA30",
     "test_e5m2_cache_refused.py": AMPERE,
     "test_int8_blackwell.py": SM_12X,
+    "test_lora_fp8_experts.py": "RTX-PRO-6000 GB10 H100",
     "test_marlin_fp8_experts.py": AMPERE,
     "test_marlin_fp8_linear.py": AMPERE,
     "test_min_tokens_one_too_many.py": ONE_NVIDIA,
