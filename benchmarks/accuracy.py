@@ -41,7 +41,8 @@ def replay(launch, results):
             printed = read_capacity(run.log)
             if cache != "warm" or printed.compile_cache != "cold":
                 break
-    outcome = "serves" if run.verdict == "clean" else printed.out_of_memory or f"{run.verdict}: {run.reason}"
+    error = launch["outcome"] if launch["outcome"] in run.reason else f"{run.verdict}: {run.reason}"
+    outcome = "serves" if run.verdict == "clean" else printed.out_of_memory or error
     simulated = msgspec.convert({**vars(printed), "outcome": outcome}, Figures)
     return Replay(msgspec.convert(launch, Figures), simulated)
 

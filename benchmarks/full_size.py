@@ -26,6 +26,8 @@ from pytest_vllm_repro.trial.resources import SessionResources
 from pytest_vllm_repro.trial.runner import run_once
 from pytest_vllm_repro.trial.settings import Settings
 
+PROMPT = "Explain in a few sentences why the sky is blue by day and red at sunset."
+
 
 @dataclass
 class Run:
@@ -54,7 +56,7 @@ def start(release, cards, model, flags, results, env=None, warm=False):
     def body(trial):
         try:
             engine = trial.engines.serve(VllmServe(describe_launch(model, *flags, env=env or {})))
-            engine.complete("Hello", max_tokens=16, ignore_eos=True).raise_for_status()
+            engine.complete(PROMPT, max_tokens=16, ignore_eos=True).raise_for_status()
             run.measure()
         finally:
             done.set()

@@ -20,7 +20,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 MOST_SKIPS = 30
-MOST_BYTES = 6 << 30
+MOST_BYTES = 10 << 30
 # A test that waits for something uses no CPU time, so the clock ends it.
 CLOCK_PER_CPU_SECOND = 10
 # Without this variable the collecting process is a fork server, whose forks may still use the card.
@@ -120,8 +120,8 @@ class Sample:
     def pytest_collectreport(self, report):
         if report.failed:
             why = report.longreprtext.strip().splitlines()[-1]
-            if "No module named" in why or "pip install" in why:
-                self.record(report.nodeid, "missing package", why)
+            if "ImportError" in why or "No module named" in why:
+                self.record(report.nodeid, "does not import", why)
             else:
                 self.broken[report.nodeid] = why
 
@@ -181,5 +181,13 @@ if __name__ == "__main__":
     sys.path += [str(folder) for folder in folders if not (folder / "__init__.py").exists()]
     gc.set_threshold(200_000)
     sample = Sample(sys.argv[1], *map(int, sys.argv[2:5]))
-    flags = ["-q", "--tb=native", "--import-mode=importlib", "--disable-warnings", "-p", "no:cacheprovider"]
+    flags = [
+        "-q",
+        "--tb=native",
+        "--import-mode=importlib",
+        "--disable-warnings",
+        "-s",
+        "-p",
+        "no:cacheprovider",
+    ]
     pytest.main([*flags, "--rootdir=.", *sys.argv[5:]], [sample])

@@ -8,7 +8,7 @@ release's source distribution, and run through `vllm-repro exec`.
 
 The sample goes round the files of tests/kernels in a seeded order, and takes one test at random from each,
 until it is full. A test that skips itself is replaced by another of its file. A file drops out when it has no
-test left, when 30 of its tests have skipped, or when it imports a package that vLLM's wheel does not bring.
+test left, when 30 of its tests have skipped, or when an import is missing, as it would be on any card.
 Every other outcome counts. A test does not pass if it meets an unrun kernel or a gap, runs out of time, or
 needs the hub, which is off.
 """
@@ -31,7 +31,7 @@ OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
-NOT_COUNTED = ("skipped", "missing package")
+NOT_COUNTED = ("skipped", "does not import")
 
 
 def unpack_tests(archive, folder):

@@ -79,7 +79,7 @@ def cell(resources, release, card, name, eager):
         engine = trial.engines.serve(VllmServe(describe_launch(SETUPS[name], enforce_eager=eager)))
         engine.chat([{"role": "user", "content": content}], max_tokens=4, ignore_eos=True).raise_for_status()
 
-    trial = resources.new_trial(Plan(f"setups/{name}", target, Role(), Requirement(1)), warm=True)
+    trial = resources.new_trial(Plan(f"setups/{card}/{name}", target, Role(), Requirement(1)), warm=True)
     judgement = run_once(trial, body, evidence_number=1).judgement
     unrun = ", ".join(trial.simulator_report.unrun)
     if judgement.verdict == "clean":
@@ -99,7 +99,5 @@ if __name__ == "__main__":
             SessionResources(Settings(Path("vllm-results", "setups")), lambda _: None)
         ) as shared:
             for name in options.setup or SETUPS:
-                print(
-                    f"| {card} | {name} | {cell(shared, options.release, card, name, options.eager)} |",
-                    flush=True,
-                )
+                outcome = cell(shared, options.release, card, name, options.eager)
+                print(f"| {card} | {name} | {outcome} |", flush=True)

@@ -56,6 +56,13 @@ def library_env(python: Path, caches: Path, announce: Callable[[], None]) -> dic
         "TRITON_CACHE_DIR": str(caches.with_name("triton-simulated")),
         "DG_JIT_NVCC_COMPILER": str(_SIMULATOR / "empty_nvcc.sh"),
         "DG_JIT_CACHE_DIR": str(caches / "empty-deep-gemm-kernels"),
+        # Code with line numbers carries its PTX, from which the simulator runs it.
+        "CUTE_DSL_LINEINFO": "1",
+        "FLASHINFER_JIT_LINEINFO": "1",
+        "CUTE_DSL_CACHE_DIR": str(caches / "cute-dsl"),
+        "HUMMING_CACHE_DIR": str(caches / "humming"),
+        "HUMMING_TMP_DIR": str(caches / "humming"),
+        "TILELANG_CACHE_DIR": str(caches / "tilelang"),
         # Importing Humming would start compilers, and threads that rule out a warm start.
         "HUMMING_DISABLE_PARALLEL_BUILD": "1",
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),

@@ -78,10 +78,12 @@ def test_memory_returns_after_a_kill():
         assert leased.is_unused()
 
 
-@pytest.mark.parametrize("script", ["probes.py", "graph_probes.py", "launch_probes.py"])
+@pytest.mark.parametrize("script", ["probes.py", "graph_probes.py", "launch_probes.py", "ptx_probes.py"])
 def test_the_card_and_its_simulation_agree(script, tmp_path):
     with lease() as leased:
         [device] = leased.devices
+        if script == "ptx_probes.py" and float(device.capability) < 9:
+            pytest.skip("these kernels need clusters, which came with Hopper")
         real = answers(PYTHON, script, env=leased.env())
         properties = answers(PYTHON, "probes.py", "properties", env=leased.env())["properties"]
     alike = [card for card in known_cards().values() if card.capability == device.capability]

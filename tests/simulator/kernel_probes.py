@@ -54,6 +54,15 @@ def probe_marlin():
     }
 
 
+def probe_exllama():
+    words, scales, expected = four_bits()
+    sevens, none = words.new_full((len(scales), WIDTH // 8), 0x77777777), words.new_empty(0)
+    plain = operators.gptq_gemm(LEFT.cuda(), words, sevens, scales, none, True, False, 4)
+    operators.gptq_shuffle(words, none, 4)
+    shuffled = operators.gptq_gemm(LEFT.cuda(), words, sevens, scales, none, True, False, 4)
+    return {"right": near(shuffled, expected), "not shuffled": near(plain, expected)}
+
+
 def probe_marlin_of_an_unknown_release():
     vllm.__version_tuple__ = (9, 0, 0)
     normal = torch.empty_like(LEFT).cuda()

@@ -40,6 +40,19 @@ def block_fp8(rows, *shape):
     return (values.cuda(), scales.cuda()), floats
 
 
+def double_and_zero(first, second):
+    first.mul_(2)
+    second.zero_()
+
+
+def probe_memory_shared_between_processes():
+    first, second = torch.arange(3, device="cuda"), torch.ones(2**20, device="cuda")
+    other = torch.multiprocessing.get_context("spawn").Process(target=double_and_zero, args=(first, second))
+    other.start()
+    other.join()
+    return [first.tolist(), int(second.sum())]
+
+
 def probe_deep_gemm():
     from vllm.third_party import deep_gemm
 
@@ -61,22 +74,23 @@ def probe_cute_dsl():
     from cutlass import Constexpr, cute
 
     @cute.kernel
-    def idle():
-        pass
+    def number_blocks(out: cute.Tensor):
+        out[cute.arch.block_idx()[0]] = cute.arch.block_idx()[0]
 
     @cute.jit
-    def launch(cluster: Constexpr):
-        idle().launch(grid=(4, 1, 1), block=(32, 1, 1), cluster=(cluster, 1, 1))
+    def launch(out: cute.Tensor, cluster: Constexpr):
+        number_blocks(out).launch(grid=(4, 1, 1), block=(32, 1, 1), cluster=(cluster, 1, 1))
 
     def outcome(cluster):
         try:
-            cute.compile(launch, cluster, options="--enable-tvm-ffi")()
+            described = cute.runtime.from_dlpack(out, enable_tvm_ffi=True)
+            cute.compile(launch, described, cluster, options="--enable-tvm-ffi")(out)
         except RuntimeError as error:
             return "refused" if "cluster" in str(error).lower() else str(error)
         return "launched"
 
-    torch.ones(1, device="cuda")
-    return [outcome(2), outcome(3)]
+    out = torch.zeros(4, dtype=torch.int32, device="cuda")
+    return [outcome(2), outcome(3), out.tolist()]
 
 
 if __name__ == "__main__":

@@ -55,6 +55,25 @@ def probe_torch_values():
     return [close(function(x.cuda()), function(x)) for function in functions]
 
 
+def probe_first_draws():
+    draws = []
+    for draw in (torch.rand, torch.randn):
+        torch.manual_seed(0)
+        draws.append([round(number, 4) for number in draw(3, device="cuda").tolist()])
+    return draws
+
+
+def probe_scaled_product():
+    x, one = random(32, 32, dtype=torch.float8_e4m3fn).cuda(), torch.ones((), device="cuda")
+    product = torch._scaled_mm(x, x.T, one * 2, one * 3, out_dtype=torch.float32)
+    try:
+        torch._scaled_mm(
+            x.view(torch.float8_e5m2), x.view(torch.float8_e5m2).T, one, one, out_dtype=torch.float32
+        )
+    except RuntimeError as error:
+        return [close(product, 6 * x.cpu().float() @ x.cpu().float().T, 1e-2), ERRORS.search(str(error))[0]]
+
+
 def probe_product_in_a_wider_type():
     x = random(8, 32, dtype=torch.bfloat16)
     product = torch.mm(x.cuda(), x.cuda().T, out_dtype=torch.float32)

@@ -26,8 +26,9 @@ def test_the_page_shows_the_stored_replays():
 
 
 @pytest.mark.real
-def test_a_full_size_model_gets_the_kv_cache_that_it_got_on_real_cards(tmp_path):
+def test_a_full_size_model_gets_the_kv_cache_and_the_crash_that_it_got_on_real_cards(tmp_path):
     replayed = accuracy.replay(accuracy.LAUNCHES["t4-0.22.1-qwen3-8b-tp2"], tmp_path)
-    assert (replayed.simulated.outcome, replayed.simulated.attention_backend) == ("serves", "FLASHINFER")
+    assert replayed.simulated.attention_backend == "FLASHINFER"
+    assert replayed.simulated.outcome == "BatchPrefillWithPagedKVCache failed with error invalid argument"
     assert abs(replayed.weights_error) < 0.005
     assert abs(replayed.kv_error) < 0.01

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.real
 
 EXPECTED = {
     "marlin": {"right": True, "nvfp4": True, "scales not permuted": False, "weights not repacked": False},
+    "exllama": {"right": True, "not shuffled": False},
     "marlin_of_an_unknown_release": [0, 1],
     "misspelt_argument": "no argument named epsilom",
     "machete": {"right": True, "not packed": False},

@@ -27,6 +27,9 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
         "torch_values": [True] * 9,
         "product_in_a_wider_type": True,
         "seeds": [True, False],
+        # These are the numbers that people's scripts print on real cards after `torch.manual_seed(0)`.
+        "first_draws": [[0.399, 0.5167, 0.0249], [-0.9247, -0.4253, -2.6438]],
+        "scaled_product": [True, "not supported"],
         "grid_barrier": [10, 12, 30, 32, 20, 22],
         "calls": [0.0, -210.0],
         "stray_load_in_a_call": "illegal memory access",
@@ -73,12 +76,39 @@ def test_overruns_are_caught_and_libraries_that_load_kernels_get_through(ask):
         "a_read_of_the_neighbour": "illegal memory access",
         "a_view_may_reach_its_whole_storage": list(range(8)),
         "an_address_from_a_table_may_lead_anywhere": 7,
+        "memory_shared_between_processes": [[0, 2, 4], 0],
         "deep_gemm": [True, True, True],
-        "cute_dsl": ["launched", "refused"],
+        "cute_dsl": ["launched", "refused", [0, 1, 2, 3]],
     }
     overrun = "it went outside the storage of one of its tensors"
     assert report[:2] == [f"stray\tfill: {overrun}", f"stray\tfetch: {overrun}"]
-    assert [line.split()[0] for line in report[2:]] == ["unrun"]
+    assert report[2:] == []
+
+
+def test_a_kernel_runs_from_its_ptx(ask):
+    found, report = ask(parse_simulated("h100"), "ptx_probes.py")
+    assert found == {
+        "tensor_cores_and_shuffles": [True] * 3,
+        "arithmetic": {
+            "signed field": -8,
+            "high half": -1,
+            "signed shift": -1,
+            "saturated": 2**31 - 1,
+            "rounded down": 2**23,
+            "pair of FP8": 0x7E38,
+            "constant": -2,
+            "ballot": 7,
+            "sum of lanes": 496,
+            "past the last lane": 31,
+        },
+        "blocks_wait_for_each_other": [96] * 4,
+        "a_cluster_shares_its_memory": [1, 0, 3, 2],
+        "a_bulk_copy_completes_its_barrier": 35,
+        "a_replay_runs_it": 10,
+        "a_stray_load": "illegal memory access",
+        "an_instruction_that_is_not_translated": None,
+    }
+    assert report == ["replayed\ta CUDA graph", "stray\tprobe", "unrun\tprobe"]
 
 
 def test_graphs_behave_as_cuda_documents_them(ask):
@@ -148,6 +178,7 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         "fault_after_untrue_indices": "illegal memory access",
         "flashinfer_sampling": [[1, 3], [1, 2, 3], [1]],
         "flashinfer_attention": True,
+        "a_stand_in_under_torch_compile": "not traced",
         "operators_in_a_graph": [[2, 5]],
         "nvfp4": None,
         "nvml_memory": 81920,
@@ -160,5 +191,6 @@ def test_vllms_operators_are_checked_and_what_is_not_simulated_is_reported(ask):
         *(f"stand-in\t{kind}_sampling_from_probs" for kind in ("top_k", "top_p")),
         "stand-in\ttop_k_mask_logits",
         "stand-in\tpaged_run",
+        "gap\tgemma_rmsnorm inside a graph of torch.compile",
         *["replayed\ta CUDA graph"] * 3,
     ]

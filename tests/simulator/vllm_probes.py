@@ -87,7 +87,7 @@ def probe_launcher_checks():
 
 
 def probe_fault_after_untrue_indices():
-    operators.gptq_shuffle(torch.zeros(16, 64).int().cuda(), torch.empty(0).int().cuda(), 4)
+    operators.gptq_shuffle(torch.zeros(16, 64).int().cuda(), torch.empty(0).int().cuda(), 2)
     probes.probe_stray_store()
 
 
@@ -112,6 +112,15 @@ def probe_flashinfer_attention():
     pages = [torch.tensor(each).int().cuda() for each in ([0, 3], [0, 2], [3, 1], [4])]
     wrapper.plan(*pages, HEADS, KV_HEADS, WIDTH, BLOCK, causal=True)
     return close(wrapper.run(queries.cuda(), tuple(caches)), plain_attention(), 1e-2)
+
+
+def probe_a_stand_in_under_torch_compile():
+    from flashinfer import norm
+
+    try:
+        torch.compile(lambda x: norm.gemma_rmsnorm(x, x[0]), fullgraph=True)(torch.ones(2, 8).half().cuda())
+    except torch._dynamo.exc.Unsupported:
+        return "not traced"
 
 
 def probe_operators_in_a_graph():

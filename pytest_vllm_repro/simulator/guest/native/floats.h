@@ -42,5 +42,6 @@ static inline float decode_f4E2M1(uint32_t bits) { return decode_narrow(bits, 2,
 static inline uint32_t encode_f4E2M1(float value) { return encode_narrow(value, 2, 1, 7); }
 /* A block's scale: a power of two. */
 static inline float decode_f8E8M0(uint32_t bits) { return bits == 255 ? NAN : ldexpf(1, (int)bits - 127); }
+static inline uint32_t encode_f8E8M0(float power) { return encode_f32(power) >> 23 & 255; }
 static inline float decode_f8E5M2(uint32_t bits) { return decode_narrow(bits, 5, 2, 0x7b); }
 static inline uint32_t encode_f8E5M2(float value) { return encode_narrow(value, 5, 2, 0x7b); }

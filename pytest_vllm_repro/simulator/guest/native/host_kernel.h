@@ -1,4 +1,4 @@
-/* What every Triton kernel that was translated for the host includes. */
+/* What every kernel that was translated for the host includes. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <string.h>
@@ -34,21 +34,44 @@ static inline int is_within(uint64_t address, Range *known, int parameter) {
 #define STORE(cell, value) { __typeof__(cell) stored = value; if (cell != stored) cell = stored; }
 
 /* Adds a block of a matrix product, whose sums stay in registers. */
-typedef float Sixteen __attribute__((vector_size(64), aligned(4)));
-static inline void add_4_by_16(float *total, const float *left, const float *right, int depth, int columns) {
-#define ROW(of, row) *(Sixteen *)(of + (row) * columns)
-    Sixteen a = ROW(total, 0), b = ROW(total, 1), c = ROW(total, 2), d = ROW(total, 3);
-    for (int k = 0; k < depth; k++, left++) {
-        Sixteen factor = ROW(right, k);
-        a += left[0] * factor, b += left[depth] * factor, c += left[2 * depth] * factor, d += left[3 * depth] * factor;
-    }
-    ROW(total, 0) = a, ROW(total, 1) = b, ROW(total, 2) = c, ROW(total, 3) = d;
+#define ROW(first, row, columns) *(Sixteen *)(first + (row) * columns)
+#define ADD_4_BY_16(total, left, right, depth, columns) { \
+    typedef __typeof__(*total) Sixteen __attribute__((vector_size(16 * sizeof *total), aligned(4))); \
+    Sixteen a = ROW(total, 0, columns), b = ROW(total, 1, columns), c = ROW(total, 2, columns), d = ROW(total, 3, columns); \
+    for (int step = 0; step < depth; step++) { \
+        Sixteen factor = ROW(right, step, columns); \
+        a += (left)[step] * factor, b += (left)[step + depth] * factor; \
+        c += (left)[step + 2 * depth] * factor, d += (left)[step + 3 * depth] * factor; \
+    } \
+    ROW(total, 0, columns) = a, ROW(total, 1, columns) = b, ROW(total, 2, columns) = c, ROW(total, 3, columns) = d; \
 }
 
 static inline double rsqrt(double value) { return 1 / sqrt(value); }
 static inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
-/* PTX's prmt and lop3. */
+/* PTX's directed rounding and its operations on bits. */
+static inline float rounded_towards(double exact, float limit) {
+    float nearest = exact;
+    return (limit > exact ? nearest < exact : nearest > exact) ? nextafterf(nearest, limit) : nearest;
+}
+static inline float power_of_two_beside(float value, int above) {
+    uint32_t bits = encode_f32(fabsf(value)) + (above ? 0x7fffff : 0) & 0x7f800000;
+    return value != value ? value : decode_f32(bits < 0x7f000000 ? bits : 0x7f000000);
+}
+static inline int highest_bit(uint64_t bits) { return bits ? 63 - __builtin_clzll(bits) : -1; }
+static inline uint64_t reverse_bits(uint64_t bits) {
+    uint64_t result = 0;
+    for (int place = 0; place < 64; place++) result = result << 1 | bits >> place & 1;
+    return result;
+}
+static inline uint64_t low_bits(uint32_t count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+static inline uint64_t extract_bits(__int128 bits, uint32_t first, uint32_t count, int is_signed) {
+    uint64_t field = (uint64_t)(bits >> (first < 64 ? first : 64)) & low_bits(count);
+    return is_signed && count && count < 64 && field >> (count - 1) ? field | ~low_bits(count) : field;
+}
+static inline uint64_t insert_bits(uint64_t field, uint64_t bits, uint32_t first, uint32_t count) {
+    return first < 64 ? bits & ~(low_bits(count) << first) | (field & low_bits(count)) << first : bits;
+}
 static inline uint32_t permute_bytes(uint64_t low, uint64_t high, uint32_t selectors) {
     uint32_t result = 0;
     for (int place = 0; place < 4; place++, selectors >>= 4) {

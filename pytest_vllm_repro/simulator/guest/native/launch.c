@@ -1,4 +1,4 @@
-/* Kernels. Every launch is checked as the driver checks it. None runs: the Python side submits its work. */
+/* Kernels. Every launch is checked as the driver checks it. The Python side submits its work, or translates its PTX. */
 #include "simulator.h"
 
 enum { WARP = 32, SLOT_BITS = 19, SLOTS = 1 << SLOT_BITS };
@@ -137,8 +137,9 @@ static int refusal(Kernel *kernel, const CUlaunchConfig *launched) {
 
 /* Between these two calls the Python side answers for the values, and wants to know if anything was launched. */
 static __thread int supervised, launches;
-static int python_attached;
-void simulator_attach(void) { python_attached = 1; }
+typedef void Translator(Kernel *kernel, const char *name, const char *ptx);
+static Translator *translate;
+void simulator_attach(Translator *translator) { translate = translator; }
 int simulator_begin_operator(int shapes) { return only_shapes += shapes, supervised++, launches; }
 int simulator_end_operator(int shapes) { return only_shapes -= shapes, supervised--, launches; }
 
@@ -154,11 +155,39 @@ int simulator_reachable(uint64_t address, Range *range) {
 }
 
 static int report_unrun(Kernel *kernel) {
-    if (!python_attached)
+    if (!translate)
         simulator_report("gap", "kernels in a process that did not load the simulator's sitecustomize module");
     if (!kernel->reported++) simulator_report("unrun", kernel->name);
     simulator_distrust_indices(kernel->name);
     return simulator_refuses_unrun(kernel->name);
+}
+
+void simulator_give_host_code(Kernel *kernel, void *pack_parameters, void *run_grid) {
+    kernel->pack_parameters = pack_parameters, kernel->run_grid = run_grid;
+}
+
+typedef struct { Kernel *kernel; HostLaunch launch; } HostWork;
+
+static int run_host_code(const void *arguments) {
+    static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+    const HostWork *work = arguments;
+    pthread_mutex_lock(&one_at_a_time);
+    int error = work->kernel->run_grid(&work->launch);
+    pthread_mutex_unlock(&one_at_a_time);
+    return error == GAVE_UP ? report_unrun(work->kernel) : error ? simulator_fault(error, work->kernel->name) : 0;
+}
+
+/* PTX does not say which memory a kernel reads, so none runs once some memory lacks its values. */
+static int run_from_ptx(Kernel *kernel, const CUlaunchConfig *launched, void **parameters) {
+    if (simulator_missing_ranges || !parameters || !translate || !kernel->module->ptx) return report_unrun(kernel);
+    if (!kernel->was_offered++) translate(kernel, kernel->name, kernel->module->ptx);
+    if (!kernel->run_grid) return report_unrun(kernel);
+    dim3 cluster = cluster_of(kernel, launched);
+    HostWork work = {kernel, {{launched->gridDimX, launched->gridDimY, launched->gridDimZ},
+                              {launched->blockDimX, launched->blockDimY, launched->blockDimZ},
+                              {cluster.x, cluster.y, cluster.z}, launched->sharedMemBytes, simulator_reachable}};
+    kernel->pack_parameters(work.launch.parameters, parameters);
+    return submit(launched->hStream, run_host_code, &work, sizeof work);
 }
 
 int launch(Kernel *kernel, const CUlaunchConfig *launched, void **parameters) {
@@ -169,5 +198,5 @@ int launch(Kernel *kernel, const CUlaunchConfig *launched, void **parameters) {
     for (int place = 0; kernel->parameter_sizes && kernel->parameter_sizes[place]; place++)
         memcpy(&latest_parameters[place], parameters[place], kernel->parameter_sizes[place]);
     launches++;
-    return simulator_count_kernel(launched->hStream) ?: supervised ? 0 : report_unrun(kernel);
+    return simulator_count_kernel(launched->hStream) ?: supervised ? 0 : run_from_ptx(kernel, launched, parameters);
 }

@@ -12,7 +12,8 @@ enum { DEVICE_PAGE = 2 << 20, HOST_PAGE = 64 << 10, MOST_PROCESSES = 4096, MOST_
 /* Allocations lie far apart, so that a stray access lands in none of them. */
 static const uint64_t ARENA = 1ull << 44, ARENA_SIZE = 1ull << 46, SPACING = (1ull << 34) + (37 << 21);
 
-typedef struct { Range range; int device; } Allocation;
+/* `file` is the descriptor behind memory that other processes may map, or 0. */
+typedef struct { Range range; int device, file; } Allocation;
 static Allocation *allocations; /* sorted by address */
 static size_t allocation_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -105,6 +106,7 @@ size_t untrack(void *address) {
     size_t place = first_ending_after((uint64_t)address), size = 0;
     if (place < allocation_count && allocations[place].range.start == (uint64_t)address) {
         size = allocations[place].range.end - (uint64_t)address;
+        if (allocations[place].file) close(allocations[place].file);
         memmove(allocations + place, allocations + place + 1, (--allocation_count - place) * sizeof *allocations);
     }
     pthread_mutex_unlock(&lock);
@@ -172,12 +174,15 @@ int simulator_is_mapped(const void *address, size_t size) {
     return 1;
 }
 
+/* Shared pages need the first call, and private ones refuse it. */
+static int drop_pages(void *first, size_t size) { return madvise(first, size, MADV_REMOVE) && madvise(first, size, MADV_DONTNEED); }
+
 /* Zeroing gives whole pages back, so that a KV cache costs only the blocks that are written. */
 static void fill_memory(void *address, int value, size_t size) {
     char *start = address, *end = start + size;
     char *first = (char *)round_up((uint64_t)start, SMALL_PAGE), *last = end - (uint64_t)end % SMALL_PAGE;
     int is_ours = (uint64_t)address - ARENA < ARENA_SIZE;
-    if (value || size < HOST_PAGE || !is_ours || madvise(first, last - first, MADV_DONTNEED)) first = last = end;
+    if (value || size < HOST_PAGE || !is_ours || drop_pages(first, last - first)) first = last = end;
     memset(start, value, first - start);
     memset(last, value, end - last);
 }
@@ -235,6 +240,47 @@ int copy_memory(void *to, const void *from, size_t size, void *stream) { return 
 int set_memory(void *address, int value, size_t size, void *stream) {
     return submit_transfer((Transfer){address, NULL, size, value}, stream);
 }
+
+/* Memory that the processes on one card share. Its pages move into a file, which the others open through /proc. */
+typedef struct { pid_t owner; int file, card; size_t size; } SharedMemory;
+
+static int move_into_file(char *start, size_t size) {
+    int file = memfd_create("simulated-card", MFD_CLOEXEC), failed = file < 0 || ftruncate(file, size);
+    for (size_t at = 0; at < size && !failed; at += SMALL_PAGE)
+        if (start[at] || memcmp(start + at, start + at + 1, SMALL_PAGE - 1)) failed = pwrite(file, start + at, SMALL_PAGE, at) < 0;
+    if (!failed && mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == start) return file;
+    return close(file), 0;
+}
+
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *address) {
+    Range range;
+    int device;
+    if (!find_allocation(address, &range, &device) || device == PINNED) return checked(cudaErrorInvalidValue);
+    /* Another process would not know which bytes have no values. */
+    if (simulator_missing_ranges) return checked(unsimulated_call("cudaIpcGetMemHandle with a full-size model"));
+    pthread_mutex_lock(&lock);
+    Allocation *found = allocations + first_ending_after(range.start);
+    int file = found->file = found->file ?: move_into_file((char *)range.start, range.end - range.start);
+    pthread_mutex_unlock(&lock);
+    *handle = (cudaIpcMemHandle_t){0};
+    memcpy(handle, &(SharedMemory){getpid(), file, physical_device(device), range.end - range.start}, sizeof(SharedMemory));
+    return checked(file ? 0 : unsimulated_call("cudaIpcGetMemHandle, for which this host has no room"));
+}
+
+cudaError_t cudaIpcOpenMemHandle(void **address, cudaIpcMemHandle_t handle, unsigned flags) {
+    SharedMemory shared;
+    char path[64];
+    memcpy(&shared, &handle, sizeof shared);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", shared.owner, shared.file);
+    int file = shared.card == physical_device(current_device) ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    *address = file < 0 ? NULL : map_pages(NULL, shared.size, PROT_NONE);
+    int is_mapped = *address && mmap(*address, shared.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == *address;
+    if (file >= 0) close(file);
+    if (!is_mapped) return checked(unsimulated_call("cudaIpcOpenMemHandle on the memory of another card, or of a process that has ended"));
+    return track(*address, shared.size, current_device);
+}
+
+cudaError_t cudaIpcCloseMemHandle(void *address) { return checked(munmap(address, untrack(address)) ? cudaErrorInvalidValue : 0); }
 
 /* Virtual memory management. Pages belong to their mapping, so a handle's contents do not outlive it. */
 typedef struct { size_t size; int device, references, was_mapped; void *mapped_at; } Handle;

@@ -50,6 +50,7 @@ static Limits *add_limits(Module *module, const char *name, size_t length) {
 }
 
 static void read_ptx(Module *module, const char *text) {
+    module->ptx = strdup(text);
     for (const char *body; (text = strstr(text, ".entry ")) && (body = strchr(text += 7, '{')); text = body) {
         Limits *limits = add_limits(module, text, strcspn(text, "( \n"));
         const char *bound = memmem(text, body - text, "ntid ", 5); /* .maxntid or .reqntid */
@@ -62,6 +63,12 @@ static void read_ptx(Module *module, const char *text) {
     for (const uint8_t *at = (const uint8_t *)cubin + (section)->sh_offset, *end = at + (section)->sh_size; at < end; \
          at += 4 + (at[0] == WITH_SIZE ? *(const uint16_t *)(at + 2) : 0))
 
+/* Code that was compiled with line numbers carries its PTX, with a zero after each line. */
+static void keep_ptx(Module *module, const char *lines, size_t size) {
+    module->ptx = calloc(size + 1, 1);
+    for (size_t place = 0; place < size; place++) module->ptx[place] = lines[place] ?: '\n';
+}
+
 /* A kernel's sections and its symbol all name the section of its code. */
 static void read_cubin(Module *module, const char *cubin) {
     const Elf64_Ehdr *header = (const Elf64_Ehdr *)cubin;
@@ -70,6 +77,7 @@ static void read_cubin(Module *module, const char *cubin) {
     int *place_of = calloc(header->e_shnum, sizeof *place_of);
     for (const Elf64_Shdr *section = sections; section < last; section++) {
         const char *name = names + section->sh_name;
+        if (!strcmp(name, ".nv_debug_ptx_txt")) keep_ptx(module, cubin + section->sh_offset, section->sh_size);
         if (strncmp(name, ".nv.info.", 9) || section->sh_info >= header->e_shnum) continue;
         Limits *limits = add_limits(module, name + 9, SIZE_MAX);
         place_of[section->sh_info] = module->count;

@@ -58,6 +58,7 @@ int copy_memory(void *to, const void *from, size_t size, void *stream);
 int set_memory(void *address, int value, size_t size, void *stream);
 
 /* values.c */
+extern size_t simulator_missing_ranges;
 int simulator_lacks_values(const void *address, size_t size);
 void simulator_give_values(const void *address, size_t size);
 void simulator_drop_values(void *address, size_t size);
@@ -81,7 +82,7 @@ cudaError_t checked(int error);
 typedef struct { int magic, version; const void *fat_binary; } FatBinaryWrapper;
 /* What the compiler fixed for a kernel. A figure that PTX does not state is 0. */
 typedef struct { const char *name; int threads, registers, shared_memory; dim3 cluster; } Limits;
-typedef struct { const void *fat_binary; Limits *kernels; size_t count; } Module;
+typedef struct { const void *fat_binary; Limits *kernels; size_t count; char *ptx; } Module;
 int load_module(Module **module, const void *code);
 int load_module_file(Module **module, const char *path);
 const Limits *limits_in(Module *module, const char *name);
@@ -95,6 +96,10 @@ typedef struct {
     const Limits *limits;
     int dynamic_shared_memory, allows_large_clusters, reported;
     char *parameter_sizes; /* of a kernel that Python runs; a zero ends them */
+    /* The host code of a kernel that was translated from its PTX. */
+    int was_offered;
+    void (*pack_parameters)(char *into, void **parameters);
+    int (*run_grid)(const HostLaunch *launch);
 } Kernel;
 Kernel *kernel_at(const void *entry);
 int load_kernel(Kernel **kernel, Module *module, const char *name);

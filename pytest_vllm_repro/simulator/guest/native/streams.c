@@ -150,6 +150,9 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void 
 /* Events */
 cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = calloc(1, sizeof(Event)), 0; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return cudaEventCreate(event); }
+/* Work has finished before its process can tell another one of it, so a shared event has always passed. */
+ANSWERS(cudaIpcGetEventHandle, 0)
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle) { return cudaEventCreate(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return free(event), 0; }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t stream, unsigned flags) {

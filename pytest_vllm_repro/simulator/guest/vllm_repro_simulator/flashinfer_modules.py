@@ -1,8 +1,8 @@
 """Stands in for the FlashInfer kernels that vLLM picks by default.
 
 FlashInfer would compile or download each on first use, for minutes, and none of them could run here. vLLM's
-choice of them stays as it is. FA2 attention keeps its host code, and so its checks. FlashInfer's other modules
-are compiled, checked and not run, if they are small.
+choice of them stays as it is. FA2 attention keeps its host code, and so its checks. Its other modules are
+compiled if they are small, and run from their PTX.
 """
 
 from __future__ import annotations

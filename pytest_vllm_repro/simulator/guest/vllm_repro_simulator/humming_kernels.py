@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from . import vllm_operators
 from .card import replace
-from .library_functions import Function, after_launch
-from .references.flashinfer_products import not_computed
+
+# The simulator does not translate this instruction, so the empty kernel can never pass for the real one.
+_EMPTY_KERNEL = '\n__global__ void humming_product() { asm("pmevent 0;"); }'
 
 
 def compile_only_constants(module: Any) -> None:
@@ -15,7 +17,7 @@ def compile_only_constants(module: Any) -> None:
 
     def compile_constants(compiler: Any, /, code: str, *, kernel_expr: str | None, **options: Any) -> Any:
         if kernel_expr and kernel_expr.startswith("humming<"):
-            code, kernel_expr = code + "\n__global__ void humming_product() {}", "humming_product"
+            code, kernel_expr = code + _EMPTY_KERNEL, "humming_product"
             options["postprocess_cubin"] = None
         return compile_whole(compiler, code, kernel_expr=kernel_expr, **options)
 
@@ -23,4 +25,12 @@ def compile_only_constants(module: Any) -> None:
 
 
 def follow_launches(module: Any) -> None:
-    module.launch_kernel = after_launch(module.launch_kernel, Function(not_computed), "Humming's product")
+    """torch.compile traces Humming's Python, so its launches are followed in its operator."""
+    load_operators = module.init_humming_launcher
+
+    def load_and_follow() -> None:
+        if not module._launcher_inited:
+            load_operators()
+            vllm_operators.install(module)
+
+    module.init_humming_launcher = load_and_follow

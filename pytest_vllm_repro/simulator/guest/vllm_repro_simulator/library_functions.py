@@ -27,16 +27,24 @@ class Function(NamedTuple):
     """Whether its integer results are indices, which it must give even where its inputs have no values."""
 
 
-def after_launch(original: Any, function: Function, name: str = "") -> Callable[..., Any]:
+def _refuse_tracing(name: str) -> None:
+    """Dynamo cannot trace the simulator, and its error would look like vLLM's."""
+    report("gap", f"{name} inside a graph of torch.compile")
+
+
+_refuse_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo then calls it for real.
+
+
+def after_launch(original: Any, function: Function) -> Callable[..., Any]:
     """The library checks its arguments and launches, and the reference then gives the values."""
     defaults = _defaults(original)
 
     def compute(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _refuse_tracing(original.__name__)
         result, launched = launch_for_shapes(original, args, kwargs)
         if launched:
-            _submit(
-                name or original.__name__, function, {**dict(zip(defaults, args)), **kwargs}, defaults, result
-            )
+            _submit(original.__name__, function, {**dict(zip(defaults, args)), **kwargs}, defaults, result)
         return result
 
     hide_from_dynamo(compute)
@@ -49,6 +57,8 @@ def without_launch(original: Any, function: Function) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def compute(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _refuse_tracing(original.__name__)
         if context_error.value:
             raise_device_error()
         report("stand-in", original.__name__)

@@ -95,7 +95,7 @@ def operands_in(*values: Any) -> list[Operand]:
 
 
 def host_generator(generator: torch.Generator | None) -> torch.Generator:
-    """Equal seeds give equal numbers, though not those of a real card."""
+    """For what `draws` does not cover. Equal seeds give equal numbers, though not those of a real card."""
     generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
     offset = generator.get_offset()
     generator.set_offset(offset + 4)

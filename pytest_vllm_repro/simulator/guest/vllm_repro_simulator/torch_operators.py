@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from . import draws
 from .card import FailedAssertion, context_error, missing_ranges, native, report
+from .ptx_kernels import TRANSLATOR
 from .stream import (
     Mode,
     Work,
@@ -45,7 +47,7 @@ _GO_TO_CUDNN = frozenset({"convolution", "scaled_dot_product_attention"})
 # These have one kernel for all devices, which would go on to cuDNN or to a launch.
 _ALSO = _GO_TO_CUDNN | {"copy_", "rms_norm"}
 _MAY_MIX_DEVICES = frozenset({"copy_", "index", "index_put_", "_index_put_impl_"})
-_DRAWS = frozenset({"uniform_", "normal_", "exponential_"})
+_DRAWS = frozenset(draws.DRAWS)
 _OVERWRITES = _DRAWS | {"copy_", "fill_", "zero_", "random_"}
 # A CPU has no fast product of 16-bit floats, and a card accumulates in 32 bits anyway.
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
@@ -78,7 +80,7 @@ def install(module: object) -> None:
             schema = torch._C._get_schema(f"aten::{name}", full_name.partition(".")[2])
             if not any(result.alias_info and not result.alias_info.is_write for result in schema.returns):
                 replace_kernel(_library, qualified, functools.partial(_run, _Operator(name, schema)))
-    native.simulator_attach()
+    native.simulator_attach(TRANSLATOR)
 
 
 def replace_kernel(library: torch.library.Library, name: str, run: Callable[..., Any]) -> None:
@@ -163,7 +165,8 @@ def _run(operator: _Operator, launcher: Callable[..., Any], args: Any, kwargs: A
         return args[0]
     operands = (Operand.of(tensor) for tensor in tensors if tensor.is_cuda) if missing_ranges.value else ()
     missing = [operand for operand in operands if operand.lacks_values]
-    if is_captured or _sets_to_zero(operator, args) or (missing and _stays_on_card(operator, args)):
+    needs_launcher = is_captured or operator.name == "_scaled_mm"  # Only the card's code checks its layouts.
+    if needs_launcher or _sets_to_zero(operator, args) or (missing and _stays_on_card(operator, args)):
         return _allocate_and_submit(operator, launcher, args, kwargs)
     if any(map(holds_indices, missing)):
         native.simulator_distrust_indices(b"a kernel without values")
@@ -292,12 +295,16 @@ def _check_indices(operator: _Operator, args: Any) -> None:
 
 def _on_host(operator: _Operator, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     host_kwargs = {name: CPU if name == "device" else on_host(value) for name, value in kwargs.items()}
-    if operator.is_random:
-        host_kwargs["generator"] = host_generator(kwargs.get("generator"))
     return list(map(on_host, args)), host_kwargs
 
 
 def _compute(operator: _Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if operator.name in _DRAWS and draws.follows_card(args[0]):
+        return draws.draw(operator.name, *args, **kwargs)
+    if operator.is_random:
+        kwargs = {**kwargs, "generator": host_generator(kwargs.get("generator"))}
+    if operator.name == "_scaled_mm":
+        return _scaled_product(*args, **kwargs)
     if operator.name in ("_softmax", "_log_softmax") and args[2]:  # Only a card widens as it goes.
         args = [args[0].float(), args[1], False]
     if operator.name not in _PRODUCTS or {tensor.dtype for tensor in tensors_in(args)} not in _NARROW:
@@ -309,6 +316,29 @@ def _compute(operator: _Operator, args: list[Any], kwargs: dict[str, Any]) -> An
         *factors, **{name: kwargs[name] for name in kwargs.keys() - {"out"}}
     )
     return product.to(dtype) if out is None else out.resize_(product.shape).copy_(product)
+
+
+def _scaled_product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    by_row: torch.Tensor,
+    by_column: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    result_scale: torch.Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    accumulates_fast: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """torch's CPU operator is slow, and takes only one scale for each matrix."""
+    if (
+        by_row.numel() not in (1, len(left))
+        or by_column.numel() not in (1, right.shape[1])
+        or result_scale is not None
+    ):
+        raise NotImplementedError("these scales")
+    product = left.float() @ right.float() * by_row.reshape(-1, 1) * by_column.reshape(1, -1)
+    product = product if bias is None else product + bias
+    return product.to(dtype or left.dtype) if out is None else out.resize_(product.shape).copy_(product)
 
 
 def _compute_and_allocate(operator: _Operator, device: torch.device, args: Any, kwargs: Any) -> Any:

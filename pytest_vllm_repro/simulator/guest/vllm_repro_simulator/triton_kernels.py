@@ -8,18 +8,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import math
-import os
-import subprocess
-import tempfile
 import threading
 from array import array
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from . import host_code
 from .card import DeviceFault, IllegalAccess, errors_are_gaps, native, replace, report, report_unrun
 from .stream import Mode, Work, launch_only, submit
 from .tensors import Operand, hide_from_dynamo
@@ -28,16 +24,6 @@ from .triton_to_c.flow import Flow
 from .triton_to_c.parse import Operation, functions
 from .triton_to_c.translate import translate, translate_checks
 
-_HEADERS = Path(__file__).resolve().parent.parent / "native"
-_INCLUDED = ("host_kernel.h", "floats.h", "kernel_abi.h")
-_FLAGS = (
-    "-O1 -ftree-vectorize -fno-math-errno -fno-trapping-math -fno-strict-aliasing -w -shared -fPIC".split()
-)
-# They are part of a kernel's name in the cache, so a host with another CPU compiles its own.
-_WIDE_VECTORS = {
-    "AVX2": ("-mavx2", "-ffp-contract=off"),
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-ffp-contract=off"),
-}
 _DESCRIPTOR = "!tt.tensordesc"
 _SLOT = ctypes.sizeof(ctypes.c_uint64)
 _STOPPED_EARLY, _OVERRUN = -2, 1
@@ -147,7 +133,7 @@ class _Kernel:
     @functools.cached_property
     def _whole(self) -> Any:
         with errors_are_gaps(f"the Triton kernel {self._name}"):
-            return _compiled(translate(self._functions)).run_grid
+            return host_code.compiled(translate(self._functions)).run_grid
 
     def _checker(self, without_values: frozenset[int]) -> Any:
         if without_values not in self._checkers:
@@ -155,7 +141,7 @@ class _Kernel:
                 source = translate_checks(self._functions, without_values)
             except NotImplementedError:
                 source = None  # Its values are missing anyway, so it only counts as not run.
-            self._checkers[without_values] = source and _compiled(source).run_grid
+            self._checkers[without_values] = source and host_code.compiled(source).run_grid
         return self._checkers[without_values]
 
 
@@ -192,23 +178,6 @@ def _without_descriptors(compiled: Any) -> list[Operation]:
     passes.common.add_canonicalizer(manager)
     manager.run(module, "for_host")
     return functions(str(module))
-
-
-def _compiled(source: str) -> ctypes.CDLL:
-    flags = (*_FLAGS, *_WIDE_VECTORS.get(torch.backends.cpu.get_cpu_capability(), ()))
-    inputs = [source, *flags, *(_HEADERS.joinpath(name).read_text() for name in _INCLUDED)]
-    folder = Path(os.environ["TRITON_CACHE_DIR"], "for-host")
-    library = folder / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]}.so"
-    if not library.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, "kernel.so")
-            command = [os.environ["CC"], *flags, f"-I{_HEADERS}", "-xc", "-", "-lm", "-o", str(draft)]
-            compiling = subprocess.run(command, input=source, text=True, capture_output=True)
-            if compiling.returncode:
-                raise ValueError(compiling.stderr)
-            draft.rename(library)
-    return ctypes.CDLL(str(library))
 
 
 def take_first_config(autotuner: Any) -> None:

@@ -21,7 +21,7 @@ from .stream import Mode, Work, launch_only, submit
 from .tensors import Operand, as_launched, operands_in, tensors_in
 from .torch_operators import replace_kernel
 
-_VLLM_OPERATOR = re.compile(r"_(\w+_)?C(_\w+)?::.*")
+_VLLM_OPERATOR = re.compile(r"_(\w+_)?C(_\w+)?::.*|humming::launch_kernel.*")
 # Each family of references has a table of the operators that it covers.
 _KERNELS: dict[str, Kernel] = {
     name: kernel

@@ -1,4 +1,4 @@
-"""vLLM's FlashAttention 2 and 3, its older paged attention, and the merge of two partial attentions."""
+"""vLLM's FlashAttention 2 to 4, its older paged attention, and the merge of two partial attentions."""
 
 from __future__ import annotations
 
@@ -44,6 +44,40 @@ def flash_attention(call: Arguments) -> None:
     log_sums.copy_(attend(queries, call.cu_seqlens_q, keys, scoring, out).T)
     if call.out is not None:
         call.out.copy_(out)
+
+
+def flash_attention_4(call: Arguments) -> None:
+    has_values = call.has_values()
+    call.ignore("max_seqlen_q max_seqlen_k min_seqlen_k num_splits pack_gqa tile_mn return_lse out lse")
+    call.ignore("scheduler_metadata disable_scheduler_metadata seqlen_k_per_split cu_seqlens_k out_dtype")
+    bounds, (out, log_sums) = call.cu_seqlens_q, call.returned[:2]
+    if bounds is None or call.shape_of("v")[-1] != out.shape[-1] or call.k is None:
+        raise NoValues("this layout")
+    if call.page_table is None:
+        keys = Keys.ragged(call.k, call.v, call.cu_seqlens_k, call.seqused_k)
+    else:
+        keys = Keys.paged(call.k, call.v, call.seqused_k, call.page_table)
+    if not has_values:
+        keys.check(bounds, len(call.q))
+        return
+    scale = (call.softmax_scale or call.q.shape[-1] ** -0.5) * _scale(call.q, call.q_descale)
+    left, right = (-1 if side is None else side for side in (call.window_size_left, call.window_size_right))
+    scoring = Scoring(
+        scale * _scale(call.k, call.k_descale),
+        call.causal,
+        (left, right),
+        call.softcap or 0,
+        call.learnable_sink,
+        _scale(call.v, call.v_descale),
+    )
+    sums = attend(call.q, bounds, keys, scoring, out)
+    if call.dynamic_causal is not None:  # Some sequences see all their keys.
+        whole = torch.empty_like(out)
+        whole_sums = attend(call.q, bounds, keys, dataclasses.replace(scoring, causal=False), whole)
+        tokens = (call.dynamic_causal == 0).repeat_interleave(bounds.diff()).nonzero().flatten()
+        out[tokens], sums[tokens] = whole[tokens], whole_sums[tokens]
+    if log_sums is not None:
+        log_sums.copy_(sums.T)
 
 
 def _scale(values: Tensor, scales: Tensor | None) -> float:

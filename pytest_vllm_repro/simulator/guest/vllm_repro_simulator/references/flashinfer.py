@@ -156,11 +156,18 @@ def trtllm_latent_attention(call: Arguments) -> None:
     _finish(call, attend(queries, bounds, keys, scoring, _output(call).view(*queries.shape[:2], -1)))
 
 
+def _keep_checkpoint(call: Arguments, sequence: int, number: int, state: Tensor) -> None:
+    row, rows = call.checkpoint_cu_starts[sequence] + number, call.checkpoint_state_indices
+    row = row if rows is None else rows[checked(row, len(rows), "checkpoint")]
+    if row != -1:
+        call.state_checkpoints[int(checked(row, len(call.state_checkpoints), "state"))] = state
+
+
 def gated_delta_rule(call: Arguments) -> None:
     """A state is [head, value, key]. Each token lets it decay, and corrects its answer for that key."""
     has_values = call.has_values()
     call.ignore("output output_state use_cp backend max_seqlen cu_seqlens_cpu")
-    call.may_lack("state_indices output_state_indices")
+    call.may_lack("state_indices output_state_indices checkpoint_every_n_tokens checkpoint_state_indices")
     out, final = call.returned if call.output_final_state else (call.returned, None)
     bounds, initial = call.cu_seqlens.tolist(), call.initial_state
     sources = torch.arange(len(bounds) - 1) if call.state_indices is None else call.state_indices
@@ -176,6 +183,8 @@ def gated_delta_rule(call: Arguments) -> None:
         q, k = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
     decays, rates = (torch.ones(len(q), heads) if gate is None else gate for gate in (call.g, call.beta))
     q *= call.scale or width**-0.5
+    call.ignore("state_checkpoints checkpoint_cu_starts checkpoint_state_indices")
+    period = call.checkpoint_every_n_tokens
     for sequence, (start, end) in enumerate(zip(bounds, bounds[1:])):
         state = torch.zeros(heads, v.shape[-1], width)
         if initial is not None and sources[sequence] != -1:
@@ -185,5 +194,7 @@ def gated_delta_rule(call: Arguments) -> None:
             error = v[token, :, :, None] - state @ k[token, :, :, None]
             state.baddbmm_(error * rates[token, :, None, None], k[token, :, None])
             out[token] = (state @ q[token, :, :, None]).squeeze(-1)
+            if period and not (token + 1 - start) % period:
+                _keep_checkpoint(call, sequence, (token - start) // period, state)
         if final is not None and targets[sequence] != -1 and end > start:
             final[targets[sequence]] = state

@@ -12,7 +12,7 @@ from .formats import FP8, from_fp4, largest, narrowed
 
 _BLOCK = 128
 _Layers = tuple[Tensor, Tensor, list[Tensor]]
-"""The weights of both products, and their block scales if they have any."""
+"""The weights of both products, and their scales if they have any: two tables of blocks, or four factors."""
 
 
 def _through_fp8(rows: Tensor) -> Tensor:
@@ -60,20 +60,33 @@ def of_fp4(call: Arguments) -> None:
 
 
 def _mix_experts(call: Arguments, tokens: Tensor, experts: Tensor, layers: _Layers, run: int) -> None:
-    """The first product gives `run` values and then their gates, in turns. vLLM's order is the reverse."""
+    """The first product gives `run` values and then their gates, in turns. vLLM's order is the reverse.
+
+    With a `run` of zero there are no gates, and the activation is a squared ReLU.
+    """
     first, second, scales = layers
     weights, total = call.token_final_scales, torch.zeros(len(tokens), second.shape[1])
 
     def multiplied(rows: Tensor, layer: int, expert: int) -> Tensor:
         matrix = (first, second)[layer][expert]
+        if len(scales) == 4:  # Each product has a factor, and each input one that takes it to FP8.
+            first_factor, into_second, second_factor, from_first = (
+                scale.flatten()[expert % scale.numel()] for scale in scales
+            )
+            if rows.dtype != FP8:
+                rows = narrowed(rows.float() * (1 / from_first, into_second)[layer], FP8)
+            return rows.float() @ matrix.float().T * (first_factor, second_factor)[layer]
         if scales:
             return _through_fp8(rows) @ scaled(matrix, scales[layer][expert], _BLOCK).T
         return rows.float() @ matrix.float().T
 
     for expert in experts[(experts >= 0) & (experts < len(first))].unique().tolist():
         rows, places = (experts == expert).nonzero(as_tuple=True)
-        values, gates = multiplied(tokens[rows], 0, expert).unflatten(1, (-1, 2, run)).unbind(2)
-        result = multiplied((functional.silu(gates) * values).flatten(1).to(tokens.dtype), 1, expert)
+        hidden = multiplied(tokens[rows], 0, expert)
+        if run:
+            values, gates = hidden.unflatten(1, (-1, 2, run)).unbind(2)
+        hidden = (functional.silu(gates) * values).flatten(1) if run else hidden.relu().square()
+        result = multiplied(hidden.to(call.returned.dtype), 1, expert)
         total.index_add_(0, rows, result if weights is None else result * weights[rows, places, None])
     call.returned.copy_(total)
 
@@ -81,10 +94,13 @@ def _mix_experts(call: Arguments, tokens: Tensor, experts: Tensor, layers: _Laye
 def cutlass_experts(call: Arguments) -> None:
     call.ignore("output output_dtype tp_size tp_rank ep_size tune_max_num_tokens enable_pdl")
     layers = first, _, scales = call.fc1_expert_weights, call.fc2_expert_weights, call.quant_scales
-    if scales and not call.use_deepseek_fp8_block_scale:
+    if scales and not call.use_deepseek_fp8_block_scale and (len(scales), first.dtype) != (4, FP8):
         raise NoValues("this quantisation")
+    runs = {"Swiglu": first.shape[1] // 2, "Relu2": 0}
+    if (activation := call.activation_type.name) not in runs:
+        raise NoValues(activation)
     experts = call.token_selected_experts - call.ep_rank * len(first)
-    _mix_experts(call, call.input, experts, layers, first.shape[1] // 2)
+    _mix_experts(call, call.input, experts, layers, runs[activation])
 
 
 def hopper_experts(call: Arguments) -> None:

@@ -1,4 +1,4 @@
-"""Products with weights that are packed into words: Marlin, Machete, CUTLASS's W4A8 and AWQ's own kernel."""
+"""Products with weights that are packed into words: Marlin, Machete, CUTLASS's W4A8, AWQ and ExLlama."""
 
 from __future__ import annotations
 
@@ -232,7 +232,31 @@ def multiply_awq(call: Arguments) -> None:
     call.returned.copy_(call._in_feats.float() @ _awq_weights(call))
 
 
+def shuffle_for_exllama(call: Arguments) -> None:
+    """A word holds its even rows first."""
+    if call.bit != 4 or call.q_perm.numel():
+        raise NoValues
+    codes = _transposed(unpacked(call.q_weight, 4), 4, 2)
+    call.q_weight.view(torch.uint8).copy_(packed(codes, 4))
+
+
+def multiply_exllama(call: Arguments) -> None:
+    """GPTQ's first format stores each zero point less one."""
+    if call.bit != 4 or call.b_g_idx.numel() or not call.use_exllama:
+        raise NoValues
+    scales, zeros = call.b_gptq_scales, unpacked(call.b_gptq_qzeros, 4) + (not call.use_v2_format)
+    groups = _from_awq(call.b_q_weight.T, 4).T.float().unflatten(0, (len(scales), -1))
+    call.returned.copy_(call.a.float() @ ((groups - zeros[:, None]) * scales[:, None]).flatten(0, 1))
+
+
+def permute_columns(call: Arguments) -> None:
+    call.returned.copy_(call.A[..., checked(call.perm, call.shape_of("A")[-1], "column")])
+
+
 OPERATORS: dict[str, Kernel] = {
+    "_C::permute_cols": Kernel(permute_columns),
+    "_C::gptq_shuffle": Kernel(shuffle_for_exllama, releases=KNOWN_RELEASES),
+    "_C::gptq_gemm": Kernel(multiply_exllama, releases=KNOWN_RELEASES),
     "_C::gptq_marlin_repack": Kernel(repack_gptq, releases=KNOWN_RELEASES),
     "_C::awq_marlin_repack": Kernel(repack_awq, releases=KNOWN_RELEASES),
     "_C::marlin_gemm": Kernel(marlin, writes="c_or_none", releases=KNOWN_RELEASES),

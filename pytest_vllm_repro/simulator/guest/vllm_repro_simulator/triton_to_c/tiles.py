@@ -125,9 +125,9 @@ def dot(program: CProgram, operation: Operation, left: Value, right: Value, adde
     cell, first = total.at(f"m * {columns} + n"), left.at(f"m * {depth} + k")
     factor = right.at(f"(m / {rows} * {depth} + k) * {columns} + n")
     all_rows = total.type.size // columns
-    if wide == "f32" and not rows % 4 and not columns % 16:
+    if not rows % 4 and not columns % 16:
         blocks = f"for (int m = 0, k = 0; m < {all_rows}; m += 4) for (int n = 0; n < {columns}; n += 16)"
-        program.emit(f"{blocks} add_4_by_16(&{cell}, &{first}, &{factor}, {depth}, {columns});")
+        program.emit(f"{blocks} ADD_4_BY_16(&{cell}, &{first}, &{factor}, {depth}, {columns});")
     else:
         program.emit(
             f"{loop('m', all_rows)} {loop('k', depth)} {loop('n', columns)} {cell} += {first} * {factor};"

@@ -1,0 +1,1 @@
+"""Translates PTX, NVIDIA's assembly language, into C for the host."""
