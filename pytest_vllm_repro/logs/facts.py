@@ -18,14 +18,20 @@ _LOGGED_VERSION = re.compile(
     rf"(?:{lines.SERVER_VERSION}|{lines.ENGINE_VERSION}|^[^A-Za-z0-9]{{0,200}}version ){_NUMBER}"
 )
 _BANNER_VERSION = re.compile(rf"(?:[^\x00-\x7f]|\?\?) {{1,4}}version {_NUMBER}")
-_BANNER_MODEL = re.compile(r"(?:[^\x00-\x7f]|\?\?) {1,4}model +(\S+)")
+_BANNER_MODEL = re.compile(r"(?:[^\x00-\x7f\N{RIGHTWARDS ARROW}]|\?\?) {1,4}model +(\S+)")
 _SAID_VERSION = re.compile(
-    rf"(?i)(?<![\w/.-])(?:vllm/)?vllm(?:-openai|-cpu)?(?: version)?"
-    rf"(?: {{0,40}}: ?|==|-| {{0,40}}| is )`?v?(?=[01]\.){_NUMBER}"
+    rf"(?i)(?<![\w/.-])(?:vllm/)?vllm(?:-openai|-cpu)?(?: version)?\*{{0,2}}"
+    rf"(?: {{0,40}}:\*{{0,2}} ?|==|-| {{0,40}}| is )`?v?(?=[01]\.){_NUMBER}"
 )
+# An issue's title begins with its kind in brackets, and a version in it is vLLM's.
+_TITLE = re.compile(r"(?i)\W{0,4}\[(?:bug|regression)")
+_VERSION_IN_TITLE = re.compile(rf"(?i)(?:(?<![\w.])v|\b(?:version|on|in|with) )(?=0\.[1-9]\d){_NUMBER}")
 # A report often names the last good version first.
-_WORKED_ON = re.compile(r"(?i)\b(?:work(?:s|ed)|fine|upgrad\w+ from)(?: (?:fine|well|on|in|with))* $")
-_WORKS = re.compile(r" (?:work(?:s|ed)|(?:is|was) fine)\b")
+_WORKED_ON = re.compile(
+    r"(?i)\b(?:work(?:s|ed)|fine|(?:upgrad\w+|regression) (?:from|vs)|downgrad\w+ to)"
+    r":?(?: (?:fine|well|on|in|with))* $"
+)
+_WORKS = re.compile(r"`? ?(?:work(?:s|ed)\b|(?:is|was|starts|runs) fine\b|->|\N{RIGHTWARDS ARROW})")
 _LOADING = re.compile(lines.LOADING_MODEL)
 _ARCHITECTURE = re.compile(lines.ARCHITECTURE)
 _PLATFORM = re.compile(lines.PLATFORM)
@@ -109,7 +115,8 @@ class PastedFacts:
     """What the person wrote around the log."""
 
     def __init__(self) -> None:
-        self.version: str | None = None
+        self._said_version: str | None = None
+        self._title_version: str | None = None
         self._commands: list[tuple[str, dict[str, object]]] = []
         self._exported: dict[str, object] = {}
         self._pending = ""
@@ -146,8 +153,14 @@ class PastedFacts:
         if is_own and self._lines_read < _MOST_PROSE_LINES and not line.level:
             self._lines_read += 1
             self.prose.feed(re.sub(r"`[^`]*(?:vllm serve|docker run)[^`]*`", "", text))
-        if not self.version and not re.search(r"(?:Error|Warning): ", text):
+        if not re.search(r"(?:Error|Warning): ", text):
             self._read_version(text)
+        if self._lines_read <= 1 and _TITLE.match(text):
+            self._title_version = _failing_version(_VERSION_IN_TITLE, text)
+
+    @property
+    def version(self) -> str | None:
+        return self._said_version or self._title_version
 
     def commands(self) -> list[StatedLaunch]:
         self._flush()
@@ -164,11 +177,15 @@ class PastedFacts:
         self._pending = ""
 
     def _read_version(self, text: str) -> None:
-        for found in () if self.version else _SAID_VERSION.finditer(text):
-            before, after = text[: found.start()][-40:], text[found.end() :]
-            if not (_WORKED_ON.search(before) or _WORKS.match(after)):
-                self.version = found[1]
-                return
+        self._said_version = self._said_version or _failing_version(_SAID_VERSION, text)
+
+
+def _failing_version(pattern: re.Pattern[str], text: str) -> str | None:
+    for found in pattern.finditer(text):
+        before, after = text[: found.start()][-40:], text[found.end() :]
+        if not (_WORKED_ON.search(before) or _WORKS.match(after)):
+            return found[1]
+    return None
 
 
 def best_launch(

@@ -74,9 +74,10 @@ _MENTION = re.compile(
     # A backtick ends the quotation, unless it opens a name inside the message.
     r"((?:[^`]|(?<=[ (])`[^`\s][^`]{0,80}`)+)"
 )
+_MENTIONED_GPU_FAULT = re.compile(r"`CUDA error: ([^`]+)`|(?<=[a-z] )`?CUDA_ERROR_ILLEGAL_ADDRESS")
 _WORTH_A_LOOK = re.compile(
     r"fault|atchdog|HW Exc|free|alloc|chunk|corrupted|LLVM|terminat|[Ii]ll|OOM|oom|Fatal|signal"
-    r"|\* SIG|[Aa]bort|[Bb]us e|[Ff]loating|what\(|rror[:']|failed|detected \*|opcode|code=[dk]"
+    r"|\* SIG|[Aa]bort|[Bb]us e|[Ff]loating|what\(|rror[:']|failed|detected \*|ILLEGAL|opcode|code=[dk]"
 )
 # glibc's assert ends its condition with a quote. A kernel's ends it with a backtick, and Python then raises.
 _IN_A_KERNEL = re.compile(
@@ -149,13 +150,17 @@ class NativeCollector:
                 self._add(f"SIG{said.removeprefix('SIG')}", text[found.start() :], line)
         elif found := _ARGPARSE.search(text):
             self._add(REJECTED, found["message"] or found["sure"], line)
-        elif (
-            line.level in (None, "ERROR")
-            and not (line.logger or line.writer.pid)
-            and (found := _MENTION.search(text))
-            and found.start()
-        ):
-            add_report(self.mentions, ExceptionChain([Raised(found[1], found[2].strip(), line)], quoted=True))
+        elif line.level in (None, "ERROR") and not (line.logger or line.writer.pid):
+            self._read_mention(line, text)
+
+    def _read_mention(self, line: Line, text: str) -> None:
+        if (found := _MENTION.search(text)) and found.start():
+            raised = Raised(found[1], found[2].strip(), line)
+        elif not found and (found := _MENTIONED_GPU_FAULT.search(text)):
+            raised = Raised(KERNEL_ASSERTION, found[1] or "an illegal memory access was encountered", line)
+        else:
+            return
+        add_report(self.mentions, ExceptionChain([raised], quoted=True))
 
     def _add(self, name: str, message: str, line: Line) -> Raised:
         raised = Raised(name, message, line)

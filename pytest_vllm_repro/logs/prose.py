@@ -13,7 +13,7 @@ from pytest_vllm_repro.support.command_line import Option, is_switch, split_opti
 _CARD = re.compile(
     r"(?:(?<![\w/.-])|(?<=\dx))(?:(RTX) ?(PRO )?([A]?\d{4})|(A100)[\w -]{0,8}?(40 ?GB?)"
     r"|([AHBV][1-38]00|G[HB][23]00|GB10|H20|L40S?|L[24]0?|T4|A10G?|A[34]0|[345]090|DGX Spark))"
-    r"(?![A-Za-z\d.]\w|\w)",
+    r"(?:NVL\d*)?(?![A-Za-z\d.]\w|\w)",
     re.IGNORECASE,
 )
 _MODEL = re.compile(

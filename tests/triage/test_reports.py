@@ -41,6 +41,33 @@ def test_the_set_up_is_read_from_a_report(report):
     assert (reading.model, reading.card, reading.options) == ("org/chat-8B", "H100", OPTIONS)
 
 
+@pytest.mark.parametrize(
+    "report",
+    [
+        "[Bug]: stops on v0.25.1 (worked on v0.24)\n\nWorks: vllm v0.24.0",
+        "[Bug]: v0.24.0 -> v0.25.1 breaks the server",
+        "[Regression 0.24\N{RIGHTWARDS ARROW}0.25]: dies in version 0.25.1",
+        "[Bug]: stops on v0.9\n- **vLLM**: `v0.25.1-cu129`",
+        "vLLM `0.24.0` starts fine. **vLLM:** 0.25.1",
+    ],
+)
+def test_the_failing_version_is_read_and_not_the_one_that_works(report):
+    assert read_text(report + ERROR).version == "0.25.1"
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "It dies with `CUDA error: an illegal memory access was encountered` in the sampler.",
+        "Newer ones raise a CUDA_ERROR_ILLEGAL_ADDRESS.",
+    ],
+)
+def test_a_gpu_fault_that_a_sentence_names_is_the_cause(said):
+    reading = read_text(f"On a GH200NVL2: a request \N{RIGHTWARDS ARROW} model dies\n{said}")
+    assert (reading.hearsay, reading.card, reading.model) == (True, "GH200", None)
+    assert reading.cause.message == "an illegal memory access was encountered"
+
+
 def test_vllms_own_advice_states_no_flags():
     text = "ValueError: too long. Lower `--max-model-len 64`.\nPlease pass --trust-remote-code to go on."
     assert read_text(text).launch is None
