@@ -18,6 +18,7 @@ SELECTED_ON = {
     "test_disagg_prefill.py::test_as_reported": "8xMI300X",
     "test_disagg_prefill.py::test_through_nixl": "4xA30",
     "test_e5m2_cache_refused.py": AMPERE,
+    "test_gemma4_suppressed_tokens.py": ONE_NVIDIA,
     "test_int8_blackwell.py": SM_12X,
     "test_lora_fp8_experts.py": "RTX-PRO-6000 GB10 H100",
     "test_marlin_fp8_experts.py": AMPERE,
