@@ -21,6 +21,7 @@ SELECTED_ON = {
     "test_gemma4_suppressed_tokens.py": ONE_NVIDIA,
     "test_int8_blackwell.py": SM_12X,
     "test_lora_fp8_experts.py": "RTX-PRO-6000 GB10 H100",
+    "test_lora_prompt_embeds.py": ONE_NVIDIA,
     "test_marlin_fp8_experts.py": AMPERE,
     "test_marlin_fp8_linear.py": AMPERE,
     "test_min_tokens_one_too_many.py": ONE_NVIDIA,
