@@ -25,7 +25,8 @@ from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware.leases.lease import acquire
 from pytest_vllm_repro.hardware.requirement import Requirement
 from pytest_vllm_repro.process.launcher import Launcher
-from pytest_vllm_repro.process.warm.fork_servers import ForkServerPool, ForkServers
+from pytest_vllm_repro.process.warm.fork_servers import ForkServers
+from pytest_vllm_repro.process.warm.pool import ForkServerPool
 from pytest_vllm_repro.scenario.launch import Deadlines, describe_launch
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.verdict.faults import FaultKind

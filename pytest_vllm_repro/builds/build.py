@@ -59,6 +59,8 @@ class Edit:
     site: Path  # holds the edited `vllm` package, and the edit as a patch
     untested: str | None  # a sentence on the changes that only a compiler could bring in
     outside: str | None  # a sentence on a patch's files that are not part of the wheel
+    in_progress: tuple[str, ...] = ()  # a checkout's Python files with changes that are not committed
+    settled: str = ""  # a digest of the wheel and of all the other changes
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pytest_vllm_repro.hardware.requirement import Requirement
-from pytest_vllm_repro.process.warm.fork_servers import ForkServerPool
+from pytest_vllm_repro.process.warm.pool import ForkServerPool
 from pytest_vllm_repro.records.record import Record, RoleName
 from pytest_vllm_repro.records.store import RESULTS_FILE, read_records
 from pytest_vllm_repro.scenario.script_file import is_script, read_script

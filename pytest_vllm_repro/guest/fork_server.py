@@ -4,6 +4,7 @@
 `owner` (a pid and start time), `env`, and the modules to import, `required` and `optional`. It first splits
 off a guard, which ends it with its owner or when `retire` appears in the folder, and removes the folder.
 Modules `for_workers` come first, and a copy that has only those answers for Ray's workers on its own socket.
+With `edited`, `site` and `idle_seconds` in place of an owner, it becomes a checkpoint.
 
 A request is a supervisor's plan, with the lease's descriptors. The reply is `{"supervisor": pid}`,
 `{"differs": [variable, ...]}` if another fork server is needed, or `{"unfit": reason}` if none would do.
@@ -22,6 +23,7 @@ import time
 
 from . import procfs, supervisor
 from . import warm_process as process
+from .warm_checkpoint import AFTER_ALL, Checkpoint
 from .warm_imports import Preloaded, preload
 from .warm_ray import WORKER_MODULE, serve_workers, use_nursery
 from .warm_spawn import open_nursery
@@ -36,19 +38,47 @@ _TICK_SECONDS = 0.05
 
 def main() -> None:
     orders = json.loads(sys.stdin.buffer.read())
-    process.set_subreaper(True)
-    if parent := os.fork():
-        _guard(parent, orders)
-        return
-    os.setsid()
-    folder, env, early = orders["folder"], orders["env"], None
+    _split_off_guard(orders)
+    folder, env, read, unfit = orders["folder"], orders["env"], set(), None
     for_workers = _listen(folder, WORKERS_SOCKET) if orders["for_workers"] else None
     listener = _listen(folder, SOCKET)
     process.prepare_for_titles()
+    if "edited" in orders:
+        _serve_from_checkpoint(orders, listener)
+        return
     if for_workers:
-        early = preload(env, [], orders["for_workers"])
+        early = preload(env, [], orders["for_workers"], set())
         _split_off(for_workers, early, folder, without=listener)
-    _serve(listener, preload(env, orders["required"], orders["optional"], early), folder)
+        read, unfit = set(early.read), early.unfit
+    _serve(listener, preload(env, orders["required"], orders["optional"], read, unfit), folder)
+
+
+def _split_off_guard(orders: dict[str, Any]) -> None:
+    """Only a child returns. This process stays behind as its guard."""
+    process.set_subreaper(True)
+    cores = os.sched_getaffinity(0)
+    if child := os.fork():
+        process.close_all_but({0, 1, 2})
+        _guard(child, orders)
+        os._exit(0)
+    os.sched_setaffinity(0, cores)  # Intel's OpenMP pins every forked child to the first core.
+    os.setsid()
+
+
+def _serve_from_checkpoint(orders: dict[str, Any], listener: socket.socket) -> None:
+    def begin(later: dict[str, Any]) -> socket.socket:
+        log = shutil.copy(os.path.join(orders["folder"], LOG), later["folder"])
+        process.place({number: os.open(log, os.O_WRONLY | os.O_APPEND) for number in (1, 2)})
+        os.setsid()  # The checkpoint's guard ends its whole group.
+        _split_off_guard(later)
+        return _listen(later["folder"], SOCKET)
+
+    checkpoint = Checkpoint(orders, listener, begin)
+    sys.meta_path.insert(0, checkpoint)
+    loaded = preload(orders["env"], orders["required"], [*orders["optional"], AFTER_ALL], checkpoint.read)
+    sys.meta_path.remove(checkpoint)
+    if checkpoint.has_resumed:
+        _serve(checkpoint.listener, loaded, checkpoint.orders["folder"])
 
 
 def _listen(folder: str, name: str) -> socket.socket:
@@ -72,11 +102,21 @@ def _split_off(listener: socket.socket, loaded: Preloaded, folder: str, without:
     listener.close()
 
 
+def _is_wanted(orders: dict[str, Any]) -> bool:
+    if orders["owner"]:
+        return procfs.is_running(*orders["owner"])
+    with contextlib.suppress(OSError):
+        return bool(
+            time.time() - os.path.getmtime(os.path.join(orders["folder"], LOG)) < orders["idle_seconds"]
+        )
+    return False
+
+
 def _guard(parent: int, orders: dict[str, Any]) -> None:
     folder = orders["folder"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        while procfs.is_running(*orders["owner"]) and not os.path.exists(os.path.join(folder, RETIRE)):
+        while _is_wanted(orders) and not os.path.exists(os.path.join(folder, RETIRE)):
             if os.waitid(os.P_PID, parent, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 break
             time.sleep(_TICK_SECONDS)
@@ -89,7 +129,7 @@ def _guard(parent: int, orders: dict[str, Any]) -> None:
         while True:
             os.wait()
     shutil.rmtree(folder, ignore_errors=True)
-    if not procfs.is_running(*orders["owner"]):
+    if not _is_wanted(orders):
         with contextlib.suppress(OSError):
             os.rmdir(os.path.dirname(folder))
 

@@ -89,11 +89,15 @@ def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
 
 
 def preload(
-    env: dict[str, str], required: Sequence[str], optional: Sequence[str], earlier: Preloaded | None = None
+    env: dict[str, str],
+    required: Sequence[str],
+    optional: Sequence[str],
+    read: set[str],
+    earlier_unfit: str | None = None,
 ) -> Preloaded:
+    """Import the modules. The names of the variables that they look up are added to `read`."""
     ahead = {name: value for name, value in _workers_settings().items() if name not in env}
     os.environ.update(ahead)
-    read = set(earlier.read if earlier else ())
     plain = type(os.environ)
 
     listed: dict[int, str] = {}
@@ -112,7 +116,7 @@ def preload(
     # Collections take a fifth of the imports' time, and in a child they would copy every shared page.
     gc.disable()
     try:
-        unfit = (earlier and earlier.unfit) or _import_all(required, optional) or _unsafe_to_fork()
+        unfit = earlier_unfit or _import_all(required, optional) or unsafe_to_fork()
     finally:
         os.environ.__class__ = plain
     gc.freeze()
@@ -147,7 +151,7 @@ def _import_all(required: Sequence[str], optional: Sequence[str]) -> str | None:
     return None
 
 
-def _unsafe_to_fork() -> str | None:
+def unsafe_to_fork() -> str | None:
     cuda = sys.modules.get("torch.cuda")
     files = procfs.open_files(os.getpid()).values()
     if (cuda and cuda.is_initialized()) or any(target.startswith(_DRIVER_FILES) for target in files):

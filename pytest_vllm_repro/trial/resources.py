@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import Spec
-from pytest_vllm_repro.process.warm.fork_servers import ForkServerPool, ForkServers
+from pytest_vllm_repro.process.warm.fork_servers import ForkServers
+from pytest_vllm_repro.process.warm.pool import ForkServerPool
 from pytest_vllm_repro.support.errors import Blocked, ReproError, Unavailable
 from pytest_vllm_repro.trial.engines import TrialEngines
 from pytest_vllm_repro.trial.observe import fault_when_probed

@@ -62,6 +62,19 @@ def patch(clone, upstream, tmp_path):
     return make
 
 
+def test_only_uncommitted_python_counts_as_in_progress(clone, upstream):
+    save(clone, {"vllm/old.py": "AGE = 10\n"})
+    upstream.git("add", "-A")
+    upstream.commit("Older")
+    committed = install(f"{clone} over {WHEEL}").edit
+    edits = []
+    for text in ("A = 1\n", "A = 2\n"):
+        save(clone, {"vllm/sampler.py": text})
+        edits.append(install(f"{clone} over {WHEEL}").edit)
+    assert [edit.in_progress for edit in (committed, *edits)] == [(), *[("vllm/sampler.py",)] * 2]
+    assert len({edit.settled for edit in (committed, *edits)}) == 1
+
+
 def test_a_checkout_runs_its_own_python_over_the_wheel_of_its_tag(clone):
     wheel = install("0.19.0")
     assert evaluate(wheel, "m('vllm.sampler').top()") == "1"

@@ -27,6 +27,8 @@ class Changes:
     outside: str | None = None
     """A sentence on a patch's files that are not part of the wheel."""
     commit: Commit | None = None
+    in_progress: tuple[str, ...] = ()
+    """The Python files that someone is working on, and so may be different in the next run."""
 
 
 def changes_of_checkout(spec: Spec, wheel: Build) -> Changes:
@@ -49,7 +51,16 @@ def changes_of_checkout(spec: Spec, wheel: Build) -> Changes:
     ours = {name: fingerprint(content) for name, content in files.items()}
     changed = sorted(name for name in ours | built_from if ours.get(name) != built_from.get(name))
     packaged = {name: files.get(name) for name in filter(is_packaged, changed)}
-    return Changes(packaged, _untested(changed, wheel), commit=commit)
+    in_progress = () if spec.revision else _in_progress(checkout, packaged)
+    return Changes(packaged, _untested(changed, wheel), commit=commit, in_progress=in_progress)
+
+
+def _in_progress(checkout: Path, changed: dict[str, bytes | None]) -> tuple[str, ...]:
+    names = [name for name, content in changed.items() if name.endswith(".py") and content is not None]
+    if sources.is_clone(checkout):
+        uncommitted = run_git(checkout, "diff", "--name-only", "-z", "HEAD").stdout.split("\0")
+        return tuple(name for name in names if name in uncommitted)
+    return tuple(names)
 
 
 def changes_of_patch(spec: Spec, wheel: Build) -> Changes:

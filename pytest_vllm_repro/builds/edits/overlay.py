@@ -46,7 +46,18 @@ def edited_build(spec: Spec, wheel: Build, progress: Callable[[str], None]) -> B
         committed=changes.commit.time if changes.commit else wheel.committed,
         env=wheel.env | {"PYTHONPATH": path},
         notes=(*wheel.notes, *notes),
-        edit=Edit(wheel.id, wheel.spec.label, wheel.release, site, changes.untested, changes.outside),
+        edit=Edit(
+            wheel.id,
+            wheel.spec.label,
+            wheel.release,
+            site,
+            changes.untested,
+            changes.outside,
+            changes.in_progress,
+            settled=digest(
+                wheel.id, {name: contents[name] for name in contents.keys() - changes.in_progress}
+            ),
+        ),
     )
 
 

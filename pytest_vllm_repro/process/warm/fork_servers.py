@@ -1,32 +1,29 @@
 """Warm starts: engines forked from a fork server that has already imported their build's vLLM."""
 
-import contextlib
+import functools
 import json
 import os
 import re
-import secrets
-import shutil
 import socket
-import stat
 import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_vllm_repro.builds.build import Build
-from pytest_vllm_repro.guest import procfs
-from pytest_vllm_repro.guest.fork_server import LOG, RETIRE, SOCKET, WORKERS_SOCKET
+from pytest_vllm_repro.guest.fork_server import LOG, SOCKET, WORKERS_SOCKET
 from pytest_vllm_repro.guest.journal import TOKEN_VARIABLE
 from pytest_vllm_repro.guest.warm_imports import SIMULATOR_STATE
 from pytest_vllm_repro.guest.warm_process import TOKEN_ROOM, receive, send
 from pytest_vllm_repro.guest.warm_ray import WORKER_MODULE
 from pytest_vllm_repro.guest.warm_spawn import COLD_CHILD
 from pytest_vllm_repro.process.tree import ProcessTree
+from pytest_vllm_repro.process.warm.checkpoints import IDLE_MINUTES, resume_from_checkpoint
 from pytest_vllm_repro.process.warm.modules import modules_for
+from pytest_vllm_repro.process.warm.pool import ForkServerPool
 from pytest_vllm_repro.support.paths import PACKAGE_DIR
 
 # The engine must not find our folders on its path, nor our `guest` in place of one of its own.
@@ -38,72 +35,11 @@ _FORK_SERVER = (
 _ROOM_FOR_TITLES = " " * 2000
 _MOST_SERVERS = 4  # each holds about 1 GB
 _TICK_SECONDS = 0.01
-_LEAVING_SECONDS = 5
 _START_UP_LOG_BYTES = 1 << 20
 
 
 class NotWarm(Exception):
     """Why this engine has to start cold."""
-
-
-@dataclass(frozen=True)
-class ForkServerPool:
-    """A private folder with a folder for each fork server. They end with the owner, however that ends."""
-
-    folder: Path
-    owner: tuple[int, int]
-
-    @classmethod
-    def create(cls) -> "ForkServerPool":
-        """Return a pool that this process owns. Its folder is made with the first fork server."""
-        me = procfs.stat(os.getpid())
-        assert me
-        # Not under TMPDIR: a socket's path must be short.
-        return cls(Path("/tmp", f"vr-warm-{secrets.token_hex(6)}"), (os.getpid(), me.start))
-
-    @classmethod
-    def parse(cls, text: str) -> "ForkServerPool":
-        pid, start, folder = text.split(":", 2)
-        return cls(Path(folder), (int(pid), int(start)))
-
-    def __str__(self) -> str:
-        return f"{self.owner[0]}:{self.owner[1]}:{self.folder}"
-
-    @property
-    def is_private(self) -> bool:
-        """Return whether the folder is ours alone.
-
-        Its name is public, and requests hold the caller's keys.
-        """
-        try:
-            status = self.folder.lstat()
-        except OSError:
-            return False
-        return status.st_uid == os.geteuid() and status.st_mode == stat.S_IFDIR | 0o700
-
-    def servers(self) -> list[Path]:
-        """Return the fork servers, the most recently used first."""
-        used = {}
-        for server in self.folder.glob("*"):
-            with contextlib.suppress(OSError):
-                if not (server / RETIRE).exists():
-                    used[server] = (server / LOG).stat().st_mtime_ns
-        return sorted(used, key=used.__getitem__, reverse=True)
-
-    def retire(self, servers: Sequence[Path]) -> None:
-        """End fork servers. The engines that were forked from them run on."""
-        for server in servers:
-            with contextlib.suppress(OSError):
-                (server / RETIRE).touch()
-
-    def close(self) -> None:
-        if not self.is_private:
-            return
-        self.retire(self.servers())
-        deadline = time.monotonic() + _LEAVING_SECONDS
-        while any(self.folder.glob("*")) and time.monotonic() < deadline:
-            time.sleep(_TICK_SECONDS)
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class ForkServers:
@@ -122,9 +58,7 @@ class ForkServers:
         with self._asking:
             if build.id in self._lost:
                 raise NotWarm(self._lost[build.id])
-            with contextlib.suppress(OSError):
-                self.pool.folder.mkdir(mode=0o700)
-            if not self.pool.is_private:
+            if not self.pool.make_private():
                 raise NotWarm(f"cannot make the private folder {self.pool.folder}")
             for server in self.pool.servers():
                 if server.name.startswith(f"{build.id}-"):
@@ -164,13 +98,24 @@ class ForkServers:
             "required": [] if module == WORKER_MODULE else [module],
             **modules_for(build.platform, env),
         }
+        spawn = functools.partial(self._spawn, build)
+        if build.edit and resume_from_checkpoint(build.edit, orders, spawn, self._timeout):
+            self._progress(
+                f"keeping the imports before your edit for {IDLE_MINUTES} minutes, for the next run"
+            )
+        else:
+            spawn(orders)
+        return server
+
+    def _spawn(self, build: Build, orders: dict[str, Any]) -> None:
+        server = Path(orders["folder"])
         with (server / LOG).open("ab") as log:
             guard = subprocess.Popen(
                 [build.python, "-c", _FORK_SERVER, PACKAGE_DIR, _ROOM_FOR_TITLES],
                 stdin=subprocess.PIPE,  # The environment holds keys, so the orders stay off the disk.
                 stdout=log,
                 stderr=log,
-                env=env,
+                env=orders["env"],
                 start_new_session=True,
             )
         self._guards = [*(guard for guard in self._guards if guard.poll() is None), guard]
@@ -179,7 +124,6 @@ class ForkServers:
             pipe.write(json.dumps(orders).encode())
         while not (server / SOCKET).exists() and guard.poll() is None:
             time.sleep(_TICK_SECONDS)
-        return server
 
     def _ask(self, server: Path, plan: dict[str, Any], descriptors: Sequence[int]) -> int | None:
         """Return the new supervisor's pid, or None if the engine's environment needs another fork server."""

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_vllm_repro.catalogue import pytest_runs
 from pytest_vllm_repro.guest import procfs
-from pytest_vllm_repro.process.warm.fork_servers import ForkServerPool
+from pytest_vllm_repro.process.warm.pool import ForkServerPool
 from tests.builds.upstream import serve_upstream
 from tests.process.warm.conftest import eventually
 from tests.standin import PREAMBLE
