@@ -23,8 +23,7 @@ MOST_SKIPS = 30
 MOST_BYTES = 10 << 30
 # A test that waits for something uses no CPU time, so the clock ends it.
 CLOCK_PER_CPU_SECOND = 10
-# Without this variable the collecting process is a fork server, whose forks may still use the card.
-STATE = os.environ.pop("SIMULATED_CARD_STATE")
+STATE = os.environ["SIMULATED_CARD_STATE"]
 REPORT = Path(STATE, "report")
 
 
@@ -175,6 +174,8 @@ class Sample:
 
 
 if __name__ == "__main__":
+    # Without this variable the collecting process is a fork server, whose forks may still use the card.
+    del os.environ["SIMULATED_CARD_STATE"]
     sys.path[0] = os.getcwd()
     # In a folder that is no package, tests import their neighbours by their bare names.
     folders = sorted({path.parent for path in Path("tests/kernels").rglob("test_*.py")})

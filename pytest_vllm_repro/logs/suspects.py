@@ -59,6 +59,8 @@ _SIDE_WORK = re.compile(r"uvicorn/protocols|starlette/|fastapi/|usage_lib|resour
 _ANSWERS_REQUESTS = re.compile(r"vllm/entrypoints/.*serving|/(?:starlette|fastapi)/|serving\w*\.py:\d")
 _REFUSED = re.compile(r"Error code: 4\d\d\b")
 _RELAYED = re.compile(failures.RELAYED_ERROR, re.DOTALL)
+# Dynamo's own words are the same for every operator that fails while it traces.
+_IN_FAKE_CALL = re.compile(r"""(?s)run FX node with fake tensors.*?: got (\w+)\((['"])(.*?)\2\)(?:\n|$)""")
 _RAY_WRAPPER = re.compile(r"RayTaskError(?:\((?:\w+\.)*(\w+)\))?")
 _VAGUE = re.compile(
     rf"{failures.CAUSE_IS_ELSEWHERE}|^Killed$"
@@ -80,6 +82,8 @@ def suspect_from(report: ExceptionChain) -> Suspect:
     vague = bool(_VAGUE.search(message[:300]))
     if relayed := _RELAYED.search(message):
         message, frames, vague = relayed[1], [], True
+    elif name == "TorchRuntimeError" and (inner := _IN_FAKE_CALL.search(message)):
+        name, message = inner[1], inner[3]
     elif wrapper := _RAY_WRAPPER.fullmatch(name):
         name, message, vague = wrapper[1] or "RayTaskError", "", True
     elif vague and (ended := _SIGNALLED.search(" ".join(raised.message for raised in report.chain))):

@@ -153,3 +153,15 @@ def test_a_log_services_table_reads_as_the_log_does(row):
     cause = read_text(table).cause
     assert cause.message == read_text(samples.RAY_KEY_ERROR).cause.message
     assert "initialize_from_config" in [frame.function for frame in cause.frames]
+
+
+def test_an_operators_error_is_taken_out_of_dynamos():
+    cause = read_text(
+        "Traceback (most recent call last):\n"
+        '  File "/app/vllm/v1/engine/core.py", line 9, in run_engine_core\n'
+        "torch._dynamo.exc.TorchRuntimeError: RuntimeError when making fake tensor call\n"
+        "  Explanation: Dynamo failed to run FX node with fake tensors: call_function <built-in function "
+        "linear>(*(FakeTensor(..., size=(s4, 8)),), **{}): got RuntimeError('widths (8 and 9) differ')\n"
+        "  Hint: Your code may result in an error when running in eager.\n"
+    ).cause
+    assert (cause.exception, cause.message) == ("RuntimeError", "widths (8 and 9) differ")

@@ -24,7 +24,7 @@ _ADAPTERS = {
     r"torch\._inductor\.runtime\.triton_heuristics": "triton_kernels.skip_inductors_timing",
     r"flashinfer\.(sampling|prefill|decode|norm|rope|gdn_prefill)": "flashinfer_modules.install",
     r"flashinfer\.fused_moe\.(core|cute_dsl\.sm90_fused_moe)": "flashinfer_modules.install",
-    r"flashinfer\.(gemm\.gemm_base|mla|mla\._core)": "flashinfer_modules.install",
+    r"flashinfer\.(gemm\.gemm_base|mla|mla\._core|quantization\.fp4_quantization)": "flashinfer_modules.install",
     r"(vllm\.third_party\.)?deep_gemm\._C": "deep_gemm_kernels.install",
     r"flashinfer\.jit\.core": "flashinfer_modules.skip_long_compiles",
     r"vllm\.vllm_flash_attn\.cute\.interface": "flash_attention_4.install",

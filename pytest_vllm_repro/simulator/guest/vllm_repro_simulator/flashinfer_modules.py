@@ -8,6 +8,7 @@ compiled if they are small, and run from their PTX.
 from __future__ import annotations
 
 import functools
+import math
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -73,6 +74,11 @@ def _expert_sums(given: Given) -> Any:
     return _output(given, "output", tokens, len(tokens), width, dtype=torch.bfloat16)
 
 
+def _interleaved(given: Given) -> Any:
+    *experts, rows, columns = (scales := given["unswizzled_sf"]).shape
+    return _output(given, "out", scales, math.prod(experts) * (rows + -rows % 128) * (columns + -columns % 4))
+
+
 def _token_ids(given: Given) -> Any:
     return given["probs"].new_empty(len(given["probs"]), dtype=torch.int32)
 
@@ -115,6 +121,10 @@ _FUNCTIONS = {
         }.items()
         for routed in ("", "_routed")
     },
+    **dict.fromkeys(
+        ("block_scale_interleave", "nvfp4_block_scale_interleave"),
+        Function(products.interleave_scales, allocate=_interleaved),
+    ),
     "gemma_rmsnorm": Function(layers.gemma_norm, allocate=_like_first),
     "gemma_fused_add_rmsnorm": Function(layers.add_and_gemma_norm, "input residual"),
     "apply_rope_with_cos_sin_cache_inplace": Function(layers.rotate, "query key"),

@@ -117,14 +117,14 @@ def merge_states(call: Arguments) -> None:
     call.may_lack("prefill_tokens_with_context output_scale")
     # FlashAttention 2 marks a sequence with no keys by plus infinity.
     sums = torch.stack([call.prefix_lse, call.suffix_lse]).nan_to_num(posinf=-math.inf, neginf=-math.inf)
-    if call.prefill_tokens_with_context is not None:
-        sums[0, :, call.prefill_tokens_with_context :] = -math.inf
-    weights = sums.softmax(0).nan_to_num().transpose(1, 2)[..., None]
+    weights, log_sums = sums.softmax(0).nan_to_num().transpose(1, 2)[..., None], sums.logsumexp(0)
+    if (first := call.prefill_tokens_with_context) is not None:  # Later tokens take their suffix as it is.
+        weights[0, first:], weights[1, first:], log_sums[:, first:] = 0, 1, call.suffix_lse[:, first:]
     parts = torch.stack([call.prefix_output, call.suffix_output]).float()
     merged, out = torch.where(weights > 0, parts * weights, 0).sum(0), call.output
     out.copy_(merged if call.output_scale is None else narrowed(merged / call.output_scale, out.dtype))
     if call.output_lse is not None:
-        call.output_lse.copy_(sums.logsumexp(0))
+        call.output_lse.copy_(log_sums)
 
 
 def share_out_work(call: Arguments) -> None:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .contract import Arguments, NoValues
 from .deep_gemm import scaled
-from .formats import FP8, from_fp4, largest, narrowed
+from .formats import FP8, from_fp4, largest, narrowed, swizzle_into
 
 _BLOCK = 128
 _Layers = tuple[Tensor, Tensor, list[Tensor]]
@@ -57,6 +57,15 @@ def of_fp4(call: Arguments) -> None:
         from_fp4(call.b.T, call.b_descale, call.block_size),
     )
     call.returned.copy_(left @ right.T * (1 if call.alpha is None else call.alpha))
+
+
+def interleave_scales(call: Arguments) -> None:
+    call.ignore("out")
+    if (scales := call.unswizzled_sf).element_size() > 1:
+        raise NoValues("wide scales")
+    matrices = scales.reshape(-1, *scales.shape[-2:])
+    for matrix, out in zip(matrices, call.returned.view(len(matrices), -1)):
+        swizzle_into(out, matrix)
 
 
 def _mix_experts(call: Arguments, tokens: Tensor, experts: Tensor, layers: _Layers, run: int) -> None:

@@ -163,6 +163,24 @@ def marlin_for_experts(call: Arguments) -> None:
         out[own] = (product * weights[own, None] if is_weighted else product).to(out.dtype)
 
 
+def plain_for_experts(call: Arguments) -> None:
+    """The kernel for few tokens where Marlin does not fit. A byte of zero points holds two columns."""
+    call.ignore("BLOCK_SIZE_N BLOCK_SIZE_K")
+    bits, block, choices, top_k = call.bit, call.BLOCK_SIZE_M, call.sorted_token_ids, call.top_k
+    count = int(checked(call.num_tokens_post_pad, len(choices) + 1, "sorted token")) // block
+    owners, choices = call.expert_ids[:count], choices[: count * block].view(count, block).long()
+    left, scales, zeros, shares = call.input, call.b_scales, call.b_qzeros, call.topk_weights
+    out = call.output.zero_().view(-1, scales.shape[1])
+    for expert in checked(owners[owners >= 0].unique(), len(scales), "expert").tolist():
+        own = choices[owners == expert]
+        own = own[own < len(left) * top_k]
+        groups = unpacked(call.b_qweight[expert], bits).float().unflatten(1, (scales.shape[2], -1))
+        groups -= 2 ** (bits - 1) if zeros is None else unpacked(zeros[expert].T, bits).T[..., None]
+        product = left[own // top_k].float() @ (groups * scales[expert][..., None]).flatten(1).T
+        out[own] = (product if shares is None else product * shares.view(-1, 1)[own]).to(out.dtype)
+    call.ignore("b_qweight")
+
+
 def prepack_for_machete(call: Arguments) -> None:
     """Only Machete reads the result, so any order does that differs from the one before."""
     call.ignore("a_type b_type group_scales_type")
@@ -261,6 +279,7 @@ OPERATORS: dict[str, Kernel] = {
     "_C::awq_marlin_repack": Kernel(repack_awq, releases=KNOWN_RELEASES),
     "_C::marlin_gemm": Kernel(marlin, writes="c_or_none", releases=KNOWN_RELEASES),
     "_moe_C::moe_wna16_marlin_gemm": Kernel(marlin_for_experts, writes="c_or_none", releases=KNOWN_RELEASES),
+    "_moe_C::moe_wna16_gemm": Kernel(plain_for_experts, releases=KNOWN_RELEASES),
     "_C::machete_prepack_B": Kernel(prepack_for_machete),
     "_C::machete_mm": Kernel(machete),
     "_C::cutlass_encode_and_reorder_int4b": Kernel(reorder_for_w4a8),
