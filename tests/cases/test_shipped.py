@@ -12,6 +12,7 @@ AMPERE, SM_12X = "4xA30", "RTX-PRO-6000 GB10"
 SELECTED_ON = {
     "test_block_fp8_sm120.py": SM_12X,
     "test_cutlass_fp8_ampere.py": AMPERE,
+    "test_dcp_workspace.py": "4xA30",
     "test_deep_gemm_sm120.py": SM_12X,
     "test_disagg_buffer_oom.py": TWO_GPUS,
     "test_disagg_prefill.py": TWO_GPUS,
