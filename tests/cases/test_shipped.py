@@ -20,6 +20,7 @@ SELECTED_ON = {
     "test_disagg_prefill.py::test_through_nixl": "4xA30",
     "test_e5m2_cache_refused.py": AMPERE,
     "test_gemma4_suppressed_tokens.py": ONE_NVIDIA,
+    "test_graph_memory_not_reserved.py": "4xA30 RTX-PRO-6000 H100",
     "test_int8_blackwell.py": SM_12X,
     "test_lora_fp8_experts.py": "RTX-PRO-6000 GB10 H100",
     "test_lora_prompt_embeds.py": ONE_NVIDIA,
