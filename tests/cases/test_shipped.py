@@ -42,6 +42,7 @@ SELECTED_ON = {
     "test_ngram_cpu_synthetic_mode.py": "",
     "test_nvfp4_exclamation.py": SM_12X,
     "test_pp_eager_cpu.py": "",
+    "test_prompt_in_decode_graph.py": ONE_NVIDIA,
     "test_prompt_logprobs_oom.py": "4xA30 RTX-PRO-6000 H100",
     "test_ray_pp.py": TWO_GPUS,
     "test_ray_pp.py::test_at_full_size": "",
