@@ -70,6 +70,13 @@ def probe_deep_gemm():
         return [plain, grouped, "n == n_" in str(error)]
 
 
+def probe_deep_gemm_without_a_reference():
+    from vllm.third_party import deep_gemm
+
+    x = torch.ones(128, 128, dtype=torch.bfloat16, device="cuda")
+    deep_gemm.bf16_gemm_nt(x, x, torch.empty_like(x))
+
+
 def probe_cute_dsl():
     from cutlass import Constexpr, cute
 

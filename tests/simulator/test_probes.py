@@ -78,11 +78,13 @@ def test_overruns_are_caught_and_libraries_that_load_kernels_get_through(ask):
         "an_address_from_a_table_may_lead_anywhere": 7,
         "memory_shared_between_processes": [[0, 2, 4], 0],
         "deep_gemm": [True, True, True],
+        "deep_gemm_without_a_reference": None,
         "cute_dsl": ["launched", "refused", [0, 1, 2, 3]],
     }
     overrun = "it went outside the storage of one of its tensors"
     assert report[:2] == [f"stray\tfill: {overrun}", f"stray\tfetch: {overrun}"]
-    assert report[2:] == []
+    [unrun] = report[2:]
+    assert unrun.startswith("unrun\tdeep_gemm::")
 
 
 def test_a_kernel_runs_from_its_ptx(ask):

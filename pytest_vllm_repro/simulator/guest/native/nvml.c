@@ -31,6 +31,9 @@ int nvmlDeviceGetName(long handle, char *text, unsigned size) { return snprintf(
 int nvmlDeviceGetUUID(long handle, char *text, unsigned size) { return snprintf(text, size, UUID_PREFIX "%012ld", handle - 1), 0; }
 int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) { return *major = card.major, *minor = card.minor, 0; }
 int nvmlDeviceGetP2PStatus(long one, long other, int capability, int *status) { return *status = P2P_NOT_SUPPORTED, 0; }
+/* Nominal figures, like CUDA's attributes. Libraries weigh their tiles by them. */
+int nvmlDeviceGetMaxClockInfo(long handle, int clock, unsigned *mhz) { return *mhz = 1000, 0; }
+int nvmlDeviceGetMemoryBusWidth(long handle, unsigned *bits) { return *bits = 1024, 0; }
 
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;

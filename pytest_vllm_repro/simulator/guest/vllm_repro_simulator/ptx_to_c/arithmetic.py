@@ -104,21 +104,18 @@ def statement(instruction: Instruction) -> str:
 
 
 def _computed(instruction: Instruction, modifiers: list[str]) -> str:
-    of, sources, (_, width, _) = (
-        instruction.types[0],
-        instruction.operands[1:],
-        format_of(instruction.types[0]),
-    )
+    (of, *narrow), sources = instruction.types, instruction.operands[1:]
     finishing = [word for word in modifiers if is_float(of) and word in (*_DIRECTIONS, *_CLAMPS)]
     name = ".".join([instruction.name, *(word for word in modifiers if word not in finishing)])
-    form = (_FOR_FLOATS if is_float(of) else _FOR_INTEGERS).get(name, "")
-    if f"{{{len(sources) - 1}}}" not in form or len(instruction.types) > 1:
+    form, width = (_FOR_FLOATS if is_float(of) else _FOR_INTEGERS).get(name, ""), format_of(of)[1]
+    if f"{{{len(sources) - 1}}}" not in form or (narrow and of != "f32"):
         raise instruction.refused()
     result = f"{of[0]}{2 * width}" if "wide" in modifiers else of
     types = [of, of, result, of][: _FIRST_COUNT.get(name, 4)] + ["u32"] * 2
-    lanes = zip(*(values_of(source, own) for source, own in zip(sources, types)))
-    if _DIRECTIONS.keys() & finishing:
-        lanes = zip(*([f"(double){value}" for value in values_of(source, of)] for source in sources))
+    if narrow:  # Of mixed precision, only the last source is as wide as the result.
+        types = [narrow[0]] * (len(sources) - 1) + [of]
+    exact = "(double)" if _DIRECTIONS.keys() & finishing else ""
+    lanes = zip(*([exact + value for value in values_of(*source)] for source in zip(sources, types)))
     values = [form.format(*lane, width=width, is_signed=int(of[0] == "s")) for lane in lanes]
     return _finished(instruction, values, result, finishing)
 

@@ -78,7 +78,9 @@ def translate(module: str, name: str) -> str:
     entry = re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*\))[^{{]*\{{", module)
     if not entry:
         raise NotImplementedError("a kernel that its module's PTX lacks")
-    statements = list(_statements(module, entry.end()))
+    # A compiler writes at least `ret`, so this is one of the simulator's own placeholders.
+    if not (statements := list(_statements(module, entry.end()))):
+        raise NotImplementedError("its code, which was not compiled")
     symbols, used = _Symbols(), set(re.findall(r"[\w$]+", " ".join(text for _, text in statements)))
     packing = [
         symbols.add_parameter(place, found) for place, found in enumerate(_DECLARATION.finditer(entry[1]))

@@ -100,22 +100,29 @@ def _mix_experts(call: Arguments, tokens: Tensor, experts: Tensor, layers: _Laye
     call.returned.copy_(total)
 
 
+def _run_of(call: Arguments, with_gates: int) -> int:
+    from flashinfer.fused_moe.core import ActivationType
+
+    call.may_lack("activation_type")
+    activation = "Swiglu" if call.activation_type is None else ActivationType(call.activation_type).name
+    if activation not in ("Swiglu", "Relu2"):
+        raise NoValues(activation)
+    return with_gates if activation == "Swiglu" else 0
+
+
 def cutlass_experts(call: Arguments) -> None:
     call.ignore("output output_dtype tp_size tp_rank ep_size tune_max_num_tokens enable_pdl")
     layers = first, _, scales = call.fc1_expert_weights, call.fc2_expert_weights, call.quant_scales
     if scales and not call.use_deepseek_fp8_block_scale and (len(scales), first.dtype) != (4, FP8):
         raise NoValues("this quantisation")
-    runs = {"Swiglu": first.shape[1] // 2, "Relu2": 0}
-    if (activation := call.activation_type.name) not in runs:
-        raise NoValues(activation)
     experts = call.token_selected_experts - call.ep_rank * len(first)
-    _mix_experts(call, call.input, experts, layers, runs[activation])
+    _mix_experts(call, call.input, experts, layers, _run_of(call, first.shape[1] // 2))
 
 
 def hopper_experts(call: Arguments) -> None:
     call.ignore("num_experts top_k num_local_experts use_fused_finalize moe_output enable_pdl")
     experts = call.token_selected_experts - call.local_expert_offset
-    _mix_experts(call, call.x, experts, (call.w1_weight, call.w2_weight, []), 32)
+    _mix_experts(call, call.x, experts, (call.w1_weight, call.w2_weight, []), _run_of(call, 32))
 
 
 def not_computed(call: Arguments) -> None:

@@ -17,7 +17,7 @@ def _prepared(call: Arguments, heads: Tensor, weight: Tensor, out: Tensor | None
     angles = angles_at(call.positions, call.cos_sin_cache)
     turned = turn(rms(heads, call.eps) * (weight.float() + 1), angles, is_neox=True)
     out = heads if out is None else out.view(heads.shape)
-    out.copy_(narrowed(turned, FP8) if out.dtype == FP8 else turned)
+    out.copy_(narrowed(turned.to(heads.dtype), FP8) if out.dtype == FP8 else turned)
     return turned
 
 
