@@ -22,7 +22,8 @@ BUG = Bug(
 MODEL = models.full_size(models.llama().config, num_hidden_layers=1, vocab_size=151936)
 DRAFTS = 15
 
-pytestmark = pytest.mark.gpu(vendor="nvidia", capability=">=8.0", memory_gib=70)
+# A GB10's memory is its host's, which the warm-up's copies of these logits could fill.
+pytestmark = pytest.mark.gpu(vendor="nvidia", capability=">=8.0,!=12.1", memory_gib=70)
 
 
 def assert_drafts(vllm_serve, folder, requests):

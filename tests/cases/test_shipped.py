@@ -47,7 +47,7 @@ SELECTED_ON = {
     "test_prompt_logprobs_oom.py": "4xA30 RTX-PRO-6000 H100",
     "test_ray_pp.py": TWO_GPUS,
     "test_ray_pp.py::test_at_full_size": "",
-    "test_sampler_offset_overflow.py": "RTX-PRO-6000 GB10 H100",
+    "test_sampler_offset_overflow.py": "RTX-PRO-6000 H100",
     "test_stop_token_out_of_vocab.py::test_stop_token_beyond_vocabulary": "",
     "test_stop_token_out_of_vocab.py::test_stop_token_beyond_gpu_memory": ONE_NVIDIA,
     "test_top_k_strided_logits.py": ONE_NVIDIA,
