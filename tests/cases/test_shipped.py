@@ -19,6 +19,7 @@ SELECTED_ON = {
     "test_disagg_prefill.py::test_as_reported": "8xMI300X",
     "test_disagg_prefill.py::test_through_nixl": "4xA30",
     "test_e5m2_cache_refused.py": AMPERE,
+    "test_flashinfer_turing.py": "",
     "test_gemma4_assistant_width.py": ONE_NVIDIA,
     "test_gemma4_suppressed_tokens.py": ONE_NVIDIA,
     "test_graph_memory_not_reserved.py": "4xA30 RTX-PRO-6000 H100",

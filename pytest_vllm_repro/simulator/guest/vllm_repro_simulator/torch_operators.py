@@ -303,6 +303,9 @@ def _compute(operator: _Operator, args: list[Any], kwargs: dict[str, Any]) -> An
         return draws.draw(operator.name, *args, **kwargs)
     if operator.is_random:
         kwargs = {**kwargs, "generator": host_generator(kwargs.get("generator"))}
+    if operator.name == "linalg_vector_norm" and args[0].dtype == torch.float32 and not kwargs:
+        # A card adds in a tree. The CPU's running sum would lose digits over a long vector.
+        return operator([args[0].double(), *args[1:]], kwargs).float()
     if operator.name == "_scaled_mm":
         return _scaled_product(*args, **kwargs)
     if operator.name in ("_softmax", "_log_softmax") and args[2]:  # Only a card widens as it goes.
