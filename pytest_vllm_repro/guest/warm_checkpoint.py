@@ -37,6 +37,7 @@ class Checkpoint:
     ) -> None:
         self.orders, self.listener, self.has_resumed = orders, listener, False
         self.read: set[str] = set()
+        self._files: dict[str, int | None] = {}
         self._begin, self._env, self._site = begin, orders["env"], orders["site"]
         self._edited = {*orders["edited"], AFTER_ALL}
 
@@ -48,6 +49,7 @@ class Checkpoint:
 
     def _wait_for_orders(self) -> None:
         sys.stdout.flush()
+        self._files = _loaded_files(self._site)
         handler = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         cores, paused = os.sched_getaffinity(0), self.listener
         while not self.has_resumed:
@@ -68,7 +70,8 @@ class Checkpoint:
     def _suits(self, orders: dict[str, Any]) -> bool:
         path = orders["env"]["PYTHONPATH"].replace(orders["site"], self._site)
         refusal = Preloaded(self._env, {}, self.read, None).refusal({**orders["env"], "PYTHONPATH": path})
-        return not refusal and os.path.isdir(self._site)
+        is_current = all(_changed_at(path) == at for path, at in self._files.items())
+        return not refusal and is_current and os.path.isdir(self._site)
 
     def _resume(self, orders: dict[str, Any], connection: socket.socket) -> None:
         self.listener = self._begin(orders)
@@ -80,6 +83,22 @@ class Checkpoint:
         _move_imports(self._site, orders["site"])
         process.send(connection, {"resumed": True})
         self.orders, self.has_resumed = orders, True
+
+
+def _loaded_files(site: str) -> dict[str, int | None]:
+    """Return when each loaded file outside vLLM was last changed. This package's own files count too."""
+    here = os.path.dirname(__file__)
+    paths = [os.path.join(here, name) for name in os.listdir(here) if name.endswith(".py")]
+    # Reading a lazy module's attributes in the usual way would load it.
+    modules = (module for module in list(sys.modules.values()) if issubclass(type(module), type(sys)))
+    paths += (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return {path: _changed_at(path) for path in paths if isinstance(path, str) and not path.startswith(site)}
+
+
+def _changed_at(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return None
 
 
 def _move_imports(old: str, new: str) -> None:

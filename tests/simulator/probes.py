@@ -70,7 +70,7 @@ def probe_scaled_product():
         torch._scaled_mm(
             x.view(torch.float8_e5m2), x.view(torch.float8_e5m2).T, one, one, out_dtype=torch.float32
         )
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return [close(product, 6 * x.cpu().float() @ x.cpu().float().T, 1e-2), ERRORS.search(str(error))[0]]
 
 

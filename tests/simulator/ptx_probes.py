@@ -82,6 +82,8 @@ def probe_arithmetic():
         "saturated": "cvt.rni.s32.f32 %r1, 0f5f000000;",
         "rounded down": "add.rm.f32 %r2, 0f4b000000, 0f3f400000; cvt.rzi.s32.f32 %r1, %r2;",
         "pair of FP8": "cvt.rn.satfinite.e4m3x2.f32 %h0, 0f447a0000, 0f3f800000; cvt.u32.u16 %r1, %h0;",
+        "hidden register": "mov.u32 %r1, 1; { .reg .b32 %r<2>; mov.u32 %r1, 2; }",
+        "wide constant": "add.f64 %rd1, 0d3ff0000000000000, 1.5; cvt.rpi.s32.f64 %r1, %rd1;",
         "constant": "ld.const.s32 %r1, [table+4];",
         "ballot": "setp.lt.u32 %p0, %thread, 3; vote.sync.ballot.b32 %r1, %p0, -1;",
         "sum of lanes": "redux.sync.add.u32 %r1, %thread, -1;",
@@ -137,6 +139,19 @@ def probe_a_replay_runs_it():
     graph.replay()
     graph.replay()
     return int(out[0])
+
+
+def probe_lanes_move_in_step():
+    body = """
+        mov.u32 %r2, room;
+        mad.lo.u32 %r2, %thread, 4, %r2;
+        st.volatile.shared.u32 [%r2], 0;
+        bar.sync 0;
+        ld.volatile.shared.u32 %r1, [%r2];
+        add.u32 %r1, %r1, 1;
+        st.volatile.shared.u32 [%r2+4], %r1;
+    """
+    return run(body).unique().tolist()
 
 
 def probe_a_stray_load():

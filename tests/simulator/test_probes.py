@@ -98,6 +98,8 @@ def test_a_kernel_runs_from_its_ptx(ask):
             "saturated": 2**31 - 1,
             "rounded down": 2**23,
             "pair of FP8": 0x7E38,
+            "hidden register": 1,
+            "wide constant": 3,
             "constant": -2,
             "ballot": 7,
             "sum of lanes": 496,
@@ -107,6 +109,7 @@ def test_a_kernel_runs_from_its_ptx(ask):
         "a_cluster_shares_its_memory": [1, 0, 3, 2],
         "a_bulk_copy_completes_its_barrier": 35,
         "a_replay_runs_it": 10,
+        "lanes_move_in_step": [1],
         "a_stray_load": "illegal memory access",
         "an_instruction_that_is_not_translated": None,
     }

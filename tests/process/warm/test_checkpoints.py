@@ -63,6 +63,16 @@ def test_another_file_or_setting_ends_the_checkpoint(run):
     assert len(lasting_pool().servers()) == 1
 
 
+def test_a_change_to_other_loaded_code_ends_the_checkpoint(run, tmp_path):
+    plugin, starts = tmp_path / "own_plugin.py", []
+    loads = f"import sys; sys.path.append({str(tmp_path)!r}); import own_plugin"
+    plugin.touch()
+    for changed_at in (1, 1, 2):
+        os.utime(plugin, (changed_at, changed_at))
+        starts.append(run({}, [PRELOADED], ON_IMPORT=loads)["start"])
+    assert starts[0] == starts[1] != starts[2]
+
+
 def test_an_edit_that_does_not_import_fails_as_it_would_cold_and_its_repair_is_warm(run):
     first, broken, repaired = (run({PRELOADED: value}, [PRELOADED]) for value in (1, "1 / 0", 3))
     assert "ZeroDivisionError" in broken["log"]

@@ -58,6 +58,7 @@ static inline float power_of_two_beside(float value, int above) {
     uint32_t bits = encode_f32(fabsf(value)) + (above ? 0x7fffff : 0) & 0x7f800000;
     return value != value ? value : decode_f32(bits < 0x7f000000 ? bits : 0x7f000000);
 }
+static inline double rectified(double value) { return value < 0 ? 0 : value; }
 static inline int highest_bit(uint64_t bits) { return bits ? 63 - __builtin_clzll(bits) : -1; }
 static inline uint64_t reverse_bits(uint64_t bits) {
     uint64_t result = 0;

@@ -252,10 +252,12 @@ static int move_into_file(char *start, size_t size) {
     return close(file), 0;
 }
 
+static int is_virtual(uint64_t start);
+
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *address) {
     Range range;
     int device;
-    if (!find_allocation(address, &range, &device) || device == PINNED) return checked(cudaErrorInvalidValue);
+    if (!find_allocation(address, &range, &device) || device == PINNED || is_virtual(range.start)) return checked(cudaErrorInvalidValue);
     /* Another process would not know which bytes have no values. */
     if (simulator_missing_ranges) return checked(unsimulated_call("cudaIpcGetMemHandle with a full-size model"));
     pthread_mutex_lock(&lock);
@@ -339,6 +341,8 @@ static Handle *handle_mapped_in(CUdeviceptr address, size_t size) {
     pthread_mutex_unlock(&lock);
     return found;
 }
+
+static int is_virtual(uint64_t start) { return handle_mapped_in(start, 1) != NULL; }
 
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     for (Handle *handle; (handle = handle_mapped_in(address, size));) {

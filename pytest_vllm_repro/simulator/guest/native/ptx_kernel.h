@@ -4,7 +4,7 @@
 
 #include "host_kernel.h"
 
-enum { LAUNCH_FAILED = 719, GONE = INT32_MAX, MOST_RESIDENT = 2048, MOST_IDLE_ROUNDS = 4096, PASSES_PER_TURN = 64 };
+enum { LAUNCH_FAILED = 719, GONE = INT32_MAX, MOST_RESIDENT = 2048, MOST_IDLE_ROUNDS = 4096, MOST_POLLING_ROUNDS = 1 << 16, PASSES_PER_TURN = 64 };
 /* A shared address has its block's rank in the cluster above bit 24. As a generic address it lies in this window. */
 #define SHARED_WINDOW (0x7ffull << 52)
 
@@ -24,7 +24,7 @@ struct Thread {
 static const HostLaunch *launch;
 static _Alignas(64) char statics[STATIC_BYTES];
 static uint32_t clusters_in_grid[3], shared_bytes;
-static uint64_t rounds;
+static uint64_t rounds, polling_rounds;
 static Range known[16];
 static int moved, polled;
 static jmp_buf on_failure;
@@ -66,6 +66,8 @@ __attribute__((noinline)) static void *in_memory(Thread *t, uint64_t address, ui
 #define FOR_EACH_LANE \
     for (int lane = 0; lane < 32; lane++) \
         for (Thread *t = warp->lanes + lane; t && mask >> lane & 1; t = NULL)
+/* Lanes may meet at different instructions, and the last one knows only the registers of its own. */
+#define REQUIRE_ONE_PLACE { uint32_t place = t->resume; FOR_EACH_LANE if (t->resume != place) fail(GAVE_UP); }
 #define WITH_WARP(lanes, ...) \
     t->lanes_awaited = lanes, t->warp->waiting |= 1u << t->lane; \
     WAIT_UNTIL(!(t->warp->waiting >> t->lane & 1) || !(t->lanes_awaited & t->warp->live & ~t->warp->waiting)); \
@@ -107,6 +109,9 @@ static double dot(const float *left, const float *right, int depth) {
 }
 
 static void leave(Thread *t) {
+    /* The cluster's barrier awaits the live threads, so one that has arrived must not count twice. */
+    Barrier *barrier = &t->block->cluster->barrier;
+    barrier->arrived -= t->cluster_turn == barrier->turn + 1, polling_rounds = 0;
     t->resume = GONE, t->warp->live &= ~(1u << t->lane), t->block->live--, t->block->cluster->live--, moved = 1;
 }
 
@@ -142,6 +147,7 @@ static Cluster *start_cluster(uint64_t number) {
         for (size_t flat = 0; flat < warps * 32; flat++) {
             Thread *t = (Thread *)(block->shared + shared_bytes) + flat;
             t->block = block, t->warp = block->warps + flat / 32, t->lane = flat % 32, t->resume = flat < threads ? 0 : GONE;
+            t->cluster_turn = 0;
             t->warp->lanes = t - t->lane, t->warp->live |= (uint32_t)(flat < threads) << t->lane;
             place_in(t->id, launch->block, flat);
         }
@@ -153,7 +159,7 @@ static Cluster *start_cluster(uint64_t number) {
 int run_grid(const HostLaunch *launched) {
     static Cluster *resident[MOST_RESIDENT];
     static size_t count;
-    launch = launched, count = 0;
+    launch = launched, count = polling_rounds = 0;
     shared_bytes = (STATIC_SHARED_BYTES + launch->shared_bytes + 2047) / 1024 * 1024;
     for (int axis = 0; axis < 3; axis++) clusters_in_grid[axis] = launch->grid[axis] / launch->cluster[axis];
     memset(known, 0, sizeof known);
@@ -161,7 +167,7 @@ int run_grid(const HostLaunch *launched) {
     for (uint64_t started = 0, idle = 0; !error && (count || started < volume(clusters_in_grid)); rounds++) {
         int may_wait = !count || idle > 1 || (polled && rounds % 256 == 0);
         if (may_wait && count < MOST_RESIDENT && started < volume(clusters_in_grid)) resident[count++] = start_cluster(started++);
-        if (idle++ > MOST_IDLE_ROUNDS) fail(GAVE_UP);
+        if (idle++ > MOST_IDLE_ROUNDS || (polling_rounds += polled) > MOST_POLLING_ROUNDS) fail(GAVE_UP);
         polled = 0;
         for (size_t place = 0; place < count; place++) {
             Cluster *cluster = resident[place];

@@ -10,7 +10,7 @@ from .operands import Instruction, bits_of, cut, format_of, is_float, joined, pa
 # These round to nearest, or only allow a card to be less exact than the host is.
 _NEUTRAL = {"rn", "approx", "full", "ftz", "noftz"}
 _DIRECTIONS = {"rz": "0", "rm": "-INFINITY", "rp": "INFINITY"}
-_CLAMPS = {"sat": "fmin(fmax({}, 0), 1)", "relu": "fmax({}, 0)"}
+_CLAMPS = {"sat": "fmin(fmax({}, 0), 1)", "relu": "rectified({})"}
 _FOR_ALL = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in zip("add sub and or xor".split(), "+-&|^")},
     "neg": "-{0}",
@@ -20,7 +20,7 @@ _FOR_ALL = {
 _FOR_FLOATS = {
     **_FOR_ALL,
     **{name: f"{name}({{0}})" for name in ("tanh", "sqrt", "rsqrt", "sin", "cos")},
-    **dict.fromkeys(("fma", "mad"), "(double){0} * {1} + {2}"),
+    **dict.fromkeys(("fma", "mad"), "fma({0}, {1}, {2})"),
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "abs": "fabs({0})",
@@ -142,6 +142,8 @@ def _converted(instruction: Instruction, modifiers: list[str]) -> str:
     if len(instruction.types) != 2:
         raise instruction.refused()
     to, of = instruction.types
+    if to == "tf32" and "rna" not in modifiers:
+        raise instruction.refused()
     # Of two sources, the first goes to the upper half.
     values = [value for source in reversed(instruction.operands[1:]) for value in values_of(source, of)]
     if whole := next((word for word in modifiers if word in _TO_WHOLE), None):

@@ -13,7 +13,8 @@ from .operands import REGISTER, Instruction, bits_of, format_of, variable
 _NO_EFFECT = re.compile(
     r"fence|membar|prefetchu?|griddepcontrol|nanosleep|setmaxnreg|createpolicy|discard|applypriority"
 )
-_MAY_POLL = re.compile(r"atom\.|ld\.(.*\.)?(volatile|acquire|relaxed)|mbarrier\.(try|test)_wait")
+_MAY_POLL = re.compile(r"atom\.|ld\.(.*\.)?(volatile|acquire|relaxed|cv)\b|mbarrier\.(try|test)_wait")
+_CLOCKS = frozenset({"%clock", "%clock64", "%globaltimer"})
 _SHARED_ACCESS = re.compile(r"(ld|st|cp)\.(.*\.)?shared.*")
 _DECLARATION = re.compile(
     r"(?P<extern>\.extern\s+)?(?:\.(?:visible|weak)\s+)?\.(?P<space>shared|local|param|global|const)\s+"
@@ -51,7 +52,7 @@ _SPECIAL_REGISTERS = {
     "%cluster_ctarank": "t->block->rank",
     "%cluster_nctarank": "volume(launch->cluster)",
     "%dynamic_smem_size": "launch->shared_bytes",
-    **dict.fromkeys(("%clock", "%clock64", "%globaltimer"), "rounds"),
+    **dict.fromkeys(sorted(_CLOCKS), "rounds * 1000"),
     "WARP_SZ": "32",
 }
 _SOURCE = """\
@@ -70,16 +71,17 @@ static void step(Thread *t) {{
 }}
 """
 _MOST_PARAMETER_BYTES = 4096
+_Statement = tuple[tuple[int, ...], str]
 
 
 def translate(module: str, name: str) -> str:
     """Return C that defines `run_grid`. Raise NotImplementedError for an instruction that is not known."""
-    module = re.sub(r"//.*", "", module)
+    module = re.sub(r"//.*|(?s:/\*.*?\*/)", "", module)
     entry = re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*\))[^{{]*\{{", module)
     if not entry:
         raise NotImplementedError("a kernel that its module's PTX lacks")
     # A compiler writes at least `ret`, so this is one of the simulator's own placeholders.
-    if not (statements := list(_statements(module, entry.end()))):
+    if not (statements := list(_with_own_registers(_statements(module, entry.end())))):
         raise NotImplementedError("its code, which was not compiled")
     symbols, used = _Symbols(), set(re.findall(r"[\w$]+", " ".join(text for _, text in statements)))
     packing = [
@@ -120,7 +122,7 @@ def _source(body: str, symbols: _Symbols, packing: list[str], declarations: set[
     )
 
 
-def _statements(module: str, start: int) -> Iterator[tuple[tuple[int, ...], str]]:
+def _statements(module: str, start: int) -> Iterator[_Statement]:
     """Yield each statement of a function with the scopes that it lies in, the outermost first."""
     scopes: tuple[int, ...] = (0,)
     while scopes and (found := _STATEMENT.match(module, start)):
@@ -129,6 +131,22 @@ def _statements(module: str, start: int) -> Iterator[tuple[tuple[int, ...], str]
             scopes = (*scopes, start) if text == "{" else scopes[:-1]
         else:
             yield scopes, text.removesuffix(";").strip()
+
+
+def _with_own_registers(statements: Iterator[_Statement]) -> Iterator[_Statement]:
+    """Rename the registers that an inner scope declares, since they may hide the kernel's own."""
+    renamed: dict[int, dict[str, str]] = {}
+    for scopes, text in statements:
+        if len(scopes) > 1 and text.startswith(".reg"):
+            for name, count in re.findall(r"(?<![.\w<])([%$\w]+)(?:<(\d+)>)?", text):
+                for each in [f"{name}{number}" for number in range(int(count))] if count else [name]:
+                    renamed.setdefault(scopes[-1], {})[each] = f"{each}_in_{scopes[-1]}_"
+            text = f".reg {' '.join(renamed[scopes[-1]].values())}"
+        elif visible := {old: new for scope in scopes for old, new in renamed.get(scope, {}).items()}:
+            text = "".join(
+                visible.get(word, word) for word in re.split(r"((?<![.:\w])[%$\w]+(?![.\w]))", text)
+            )
+        yield scopes, text
 
 
 def _is_dynamic(declaration: re.Match[str]) -> bool:
@@ -162,6 +180,8 @@ class _Symbols:
         # Inside a function, `.param` declares the arguments of a call.
         space = {"param": "local", "const": "global"}.get(declaration["space"], declaration["space"])
         offset, _ = self._place(declaration, space)
+        if space == "global" and not declaration["values"]:
+            raise NotImplementedError("a variable that the host or another kernel may set")
         if values := declaration["values"]:
             listed = ", ".join(map(bits_of, re.findall(r"[^{},\s]+", values)))
             if REGISTER.search(listed):
@@ -171,7 +191,7 @@ class _Symbols:
 
 
 class _Body:
-    def __init__(self, statements: list[tuple[tuple[int, ...], str]]) -> None:
+    def __init__(self, statements: list[_Statement]) -> None:
         self._statements = statements
         self._labels = {(scopes[-1], text[:-1]) for scopes, text in statements if text.endswith(":")}
         self._latest_access = ""
@@ -179,6 +199,7 @@ class _Body:
     def lines(self) -> Iterator[str]:
         for scopes, text in self._statements:
             if text.endswith(":"):
+                self._latest_access = ""  # Any access may come before a jump here.
                 yield f"{self._label(scopes, text[:-1])}:;"
             elif text and not text.startswith("."):
                 instruction = Instruction.parse(text)
@@ -190,7 +211,8 @@ class _Body:
         return f"label_{scope}_{name.replace('$', '')}"
 
     def _pause_before(self, instruction: Instruction) -> str:
-        if _MAY_POLL.match(instruction.opcode):
+        if _MAY_POLL.match(instruction.opcode) or _CLOCKS.intersection(instruction.operands):
+            self._latest_access = ""
             return "POLL; "
         if not (access := _SHARED_ACCESS.fullmatch(instruction.opcode)):
             return ""
@@ -215,6 +237,8 @@ class _Body:
             )
         if _NO_EFFECT.fullmatch(name):
             return ""
+        if "b128" in instruction.modifiers or (name == "st" and not instruction.types):
+            raise instruction.refused()
         return (memory.INSTRUCTIONS.get(name) or warps.INSTRUCTIONS.get(name) or arithmetic.statement)(
             instruction
         )

@@ -96,6 +96,12 @@ def values_in(bits: str, of: str) -> list[str]:
 
 
 def values_of(operand: str, of: str) -> list[str]:
+    # A constant in floating point has a width of its own, whatever the instruction's type.
+    if is_float(of) and not REGISTER.search(bits := bits_of(operand)) and "x" not in of:
+        if re.match(r"0[dD]", operand):
+            return values_in(bits, "f64")
+        if "." in operand or re.match(r"0[fF]", operand):
+            return [f"({operand})"] if "." in operand else values_in(bits, "f32")
     return values_in(bits_of(operand), of)
 
 

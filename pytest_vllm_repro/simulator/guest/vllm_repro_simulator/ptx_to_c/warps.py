@@ -21,7 +21,7 @@ _COUNTS = {"popc": "barrier->votes", "or": "barrier->votes != 0", "and": "barrie
 def _together(mask: str, before: str, *for_each_lane: str) -> str:
     """The last lane to arrive does the work of all. It takes each step for every lane before the next."""
     steps = " ".join(f"FOR_EACH_LANE {{ {step} }}" for step in for_each_lane)
-    return f"WITH_WARP({mask}, {before} {steps});"
+    return f"WITH_WARP({mask}, {'REQUIRE_ONE_PLACE;' * bool(steps)} {before} {steps});"
 
 
 def shuffle(instruction: Instruction) -> str:
@@ -96,7 +96,7 @@ def move_matrices(instruction: Instruction) -> str:
 def multiply(instruction: Instruction) -> str:
     """Four lanes share a row of A or of the sums, and a column of B. A register holds neighbours."""
     shape = re.fullmatch(r"sync\.aligned\.m16n8k(\d+)\.row\.col", ".".join(instruction.modifiers))
-    if not shape or len(instruction.types) != 4:
+    if not shape or len(instruction.types) != 4 or "f64" in instruction.types:
         raise instruction.refused()
     results, left, right, addends = map(parts_of, instruction.operands)
     result_type, left_type, right_type, addend_type = (
@@ -132,10 +132,9 @@ def barrier(instruction: Instruction) -> str:
         return _together(bits_of(operands[0]), "")
     if "cluster" in modifiers:
         if "arrive" in modifiers:
-            return "t->cluster_turn = arrive(&t->block->cluster->barrier, 0);"
-        return (
-            "WAIT_UNTIL(has_passed(&t->block->cluster->barrier, t->cluster_turn, t->block->cluster->live));"
-        )
+            return "t->cluster_turn = 1 + arrive(&t->block->cluster->barrier, 0);"
+        cluster = "t->block->cluster"
+        return f"WAIT_UNTIL(has_passed(&{cluster}->barrier, t->cluster_turn - 1, {cluster}->live));"
     target, voted = (bits_of(operands.pop(0)), truth(operands.pop())) if "red" in modifiers else ("", "0")
     chosen = f"(t->block->barriers + {bits_of(operands[0])} % 16)"
     count = values_of(operands[1], "u32")[0] if operands[1:] else "t->block->live"
