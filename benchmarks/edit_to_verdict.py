@@ -25,7 +25,8 @@ from pytest_vllm_repro import models
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range({count}))
 def test_serves(vllm_serve, number):
-    assert vllm_serve(models.llama()).complete("Hello", max_tokens=2).status_code == 200
+    # With the same flags, a test would get the engine of the one before.
+    assert vllm_serve(models.llama(), seed=number).complete("Hello", max_tokens=2).status_code == 200
 """
 
 

@@ -78,7 +78,7 @@ KERNELS = {
 # Releases word these lines differently, so a comparison of two takes only the name of what was chosen.
 ANY_KERNEL = (
     r"(?:\] (?:Using|Selected) '?|\| +\d+ \| )(\w*[A-Z]\w*)'? "
-    r"(?:(?!KV cache)(?:[\w-]+ ){0,4}?(?:backend|kernel|for )| *\| )"
+    r"(?:(?!KV cache)(?:[\w-]+ ){0,4}?(?:backend|kernel|for )|(?:\[[^\]\n]*\])? *\| )"
 )
 
 # Each of these lines begins the stage of a start that it is listed under.

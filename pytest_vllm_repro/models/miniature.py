@@ -145,7 +145,9 @@ def _shrink_widths(text: Config) -> None:
             text[name] = _narrowed(value)
         elif _INNER_WIDTH.search(name) and isinstance(value, list):
             text[name] = list(map(_narrowed, value))
-    text["vocab_size"] = max(_narrowed(text.get("vocab_size") or 1024, least=512), 512)
+    vocabulary = max(_narrowed(text.get("vocab_size") or 1024, least=512), 512)
+    # vLLM's sampler takes blocks of 1024 logits. In a part-empty first one, a NaN picks an id past the end.
+    text["vocab_size"] = vocabulary + 1024 * (vocabulary < 1024)
     if "padded_vocab_size" in text:
         text["padded_vocab_size"] = text["vocab_size"]
     if _field(text, ("max_position_embeddings",)):  # vLLM keeps a table with a row for each.

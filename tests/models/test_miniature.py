@@ -49,7 +49,8 @@ def test_what_selects_kernels_is_kept(head_size, group, kv_heads, inner, vocabul
         inner % 1024,
         vocabulary % 1024,
     )
-    assert max(small["intermediate_size"], small["vocab_size"]) < 1536
+    assert small["intermediate_size"] < 1536
+    assert 1024 <= small["vocab_size"] < 2048
 
 
 @pytest.mark.parametrize(

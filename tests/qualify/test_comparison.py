@@ -111,7 +111,8 @@ def test_changed_defaults_are_read_from_the_log():
 
     old = log(4096, "100,000", "FLASH_ATTN attention backend")
     assert not list(changed_defaults(old, log(4096, "99,000", "FLASH_ATTN backend")))
-    assert defaults_in("[utils.py:1]   attention |   4 | FLASH_ATTN    | layers")["kernels"] == old["kernels"]
+    for cell in ("FLASH_ATTN   ", "FLASH_ATTN [kv_cache=fp8] "):
+        assert defaults_in(f"[utils.py:1]   attention |   4 | {cell} | layers")["kernels"] == old["kernels"]
     changed = changed_defaults(old, log(2048, "80,000", "FLASHINFER attention backend"))
     assert [(found.summary, found.breaks) for _, found in changed] == [
         ("context: 4096 became 2048", True),

@@ -34,7 +34,10 @@ def without_kernels(spec: Any) -> Any:
     launchers = copy.copy(spec)
     launchers.name = f"launchers_{hashlib.sha256(spec.name.encode()).hexdigest()[:16]}"
     launchers.sources = [spec.sources[0].with_name("launchers.cu")]
-    launchers.extra_cuda_cflags = [flag for flag in spec.extra_cuda_cflags if flag != "-O3"]
+    # Without line numbers the empty kernels carry no PTX, so nothing can run them.
+    launchers.extra_cuda_cflags = [
+        flag for flag in spec.extra_cuda_cflags if flag not in ("-O3", "-lineinfo")
+    ]
     launchers.extra_cuda_cflags.append("-fdevice-syntax-only")
     write_if_different(launchers.sources[0], "".join(parts))
     return launchers
