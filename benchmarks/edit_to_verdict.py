@@ -25,8 +25,7 @@ from pytest_vllm_repro import models
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range({count}))
 def test_serves(vllm_serve, number):
-    # With the same flags, a test would get the engine of the one before.
-    assert vllm_serve(models.llama(), seed=number).complete("Hello", max_tokens=2).status_code == 200
+    assert vllm_serve(models.llama()).complete("Hello", max_tokens=2).status_code == 200
 """
 
 
@@ -37,7 +36,7 @@ def run(folder, spec, card, count=1):
     options = [f"--vllm={spec}", f"--vllm-simulate={card}", "--vllm-warm", f"--vllm-results={results}"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", "test_llama.py", *options], cwd=folder, check=True)
     whole = time.monotonic() - began
-    lines = [line for path in Path(results).rglob("*.jsonl") for line in path.read_text().splitlines()]
+    lines = [line for path in Path(results).rglob("results.jsonl") for line in path.read_text().splitlines()]
     return whole, [json.loads(line)["seconds"] for line in lines]
 
 
