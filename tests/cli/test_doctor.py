@@ -23,7 +23,8 @@ def test_it_lists_the_cards_with_their_cases_and_names_a_missing_compiler(capsys
     report = json.loads(capsys.readouterr().out)
     cases = {card["card"]: card["cases"] for card in report["simulated_cards"]}
     assert cases["a30"]["ray-pp-layer-keyerror"].endswith("xa30")
-    assert cases["gb10"].keys() > cases["t4"].keys()
+    assert "block-fp8-sm120-unaligned" in cases["gb10"].keys() - cases["t4"].keys()
+    assert cases["t4"].keys() - cases["gb10"].keys() == {"flashinfer-prefill-on-turing"}
     assert any("C compiler" in problem for problem in report["problems"])
 
 
