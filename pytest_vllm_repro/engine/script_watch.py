@@ -27,9 +27,10 @@ class ScriptDeathWatch(DeathWatch):
         return next((end for end in self._running.tree.exits() if end.root), None)
 
     def is_dead(self) -> bool:
-        end = self.end  # Asked first, so that everything that it wrote is read below.
-        self._scan_log()
+        # Read in the reverse of the order of writing, so that a later sign never comes without its cause.
+        end = self.end
         self.progress.look()
+        self._scan_log()
         said = any(map(self.progress.get, ("raised", "wants_input", "cannot_count")))
         has_failed = end is not None and (end.code != 0 or not self.progress.get("uses_vllm"))
         return bool(said or has_failed or self._has_last_words)
