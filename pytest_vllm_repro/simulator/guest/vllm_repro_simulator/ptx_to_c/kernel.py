@@ -17,7 +17,7 @@ _MAY_POLL = re.compile(r"atom\.|ld\.(.*\.)?(volatile|acquire|relaxed|cv)\b|mbarr
 _CLOCKS = frozenset({"%clock", "%clock64", "%globaltimer"})
 _SHARED_ACCESS = re.compile(r"(ld|st|cp)\.(.*\.)?shared.*")
 _DECLARATION = re.compile(
-    r"(?P<extern>\.extern\s+)?(?:\.(?:visible|weak)\s+)?\.(?P<space>shared|local|param|global|const)\s+"
+    r"(?:\.extern\s+)?(?:\.(?:visible|weak)\s+)?\.(?P<space>shared|local|param|global|const)\s+"
     r"(?:\.align\s+(?P<alignment>\d+)\s+)?\.(?P<type>[bsuf]\d+)[^,;{]*?\s(?P<name>[\w$]+)"
     r"(?:\[(?P<count>\d*)\])?\s*(?:=\s*(?P<values>[^;]*))?(?=[,;)]|$)"
 )

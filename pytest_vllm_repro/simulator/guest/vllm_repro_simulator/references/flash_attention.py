@@ -21,11 +21,7 @@ def flash_attention(call: Arguments) -> None:
     call.ignore("is_rotary_interleaved cp_world_size cu_seqlens_k")
     if call.cu_seqlens_q is None:
         raise NoValues("queries of one length")
-    tables = call.page_table if call.block_table is None else call.block_table
-    if tables is None:
-        keys = Keys.ragged(call.k, call.v, call.cu_seqlens_k, call.seqused_k)
-    else:
-        keys = Keys.paged(call.k, call.v, call.seqused_k, tables)
+    keys = _keys(call, call.page_table if call.block_table is None else call.block_table)
     if not has_values:
         keys.check(call.cu_seqlens_q, len(call.q))
         return
@@ -53,10 +49,7 @@ def flash_attention_4(call: Arguments) -> None:
     bounds, (out, log_sums) = call.cu_seqlens_q, call.returned[:2]
     if bounds is None or call.shape_of("v")[-1] != out.shape[-1] or call.k is None:
         raise NoValues("this layout")
-    if call.page_table is None:
-        keys = Keys.ragged(call.k, call.v, call.cu_seqlens_k, call.seqused_k)
-    else:
-        keys = Keys.paged(call.k, call.v, call.seqused_k, call.page_table)
+    keys = _keys(call, call.page_table)
     if not has_values:
         keys.check(bounds, len(call.q))
         return
@@ -78,6 +71,12 @@ def flash_attention_4(call: Arguments) -> None:
         out[tokens], sums[tokens] = whole[tokens], whole_sums[tokens]
     if log_sums is not None:
         log_sums.copy_(sums.T)
+
+
+def _keys(call: Arguments, tables: Tensor | None) -> Keys:
+    if tables is None:
+        return Keys.ragged(call.k, call.v, call.cu_seqlens_k, call.seqused_k)
+    return Keys.paged(call.k, call.v, call.seqused_k, tables)
 
 
 def _scale(values: Tensor, scales: Tensor | None) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -145,20 +146,28 @@ def marlin(call: Arguments) -> None:
     call.returned.copy_(kernel.multiply(kernel.activations))
 
 
+def _choices_by_expert(
+    call: Arguments, block: int, padded: Tensor, experts: int
+) -> Iterator[tuple[int, Tensor]]:
+    """Check the indices at once. Then give each expert in use its places among the choices, with padding."""
+    choices = call.sorted_token_ids
+    count = int(checked(padded, len(choices) + 1, "sorted token")) // block
+    owners, choices = call.expert_ids[:count], choices[: count * block].view(count, block).long()
+    used = checked(owners[owners >= 0].unique(), experts, "expert")
+    return ((expert, choices[owners == expert]) for expert in used.tolist())
+
+
 def marlin_for_experts(call: Arguments) -> None:
     has_values = call.has_values()
     call.ignore("thread_k thread_n blocks_per_sm")
-    block, choices = call.moe_block_size, call.sorted_token_ids
-    count = int(checked(call.num_tokens_past_padded, len(choices) + 1, "sorted token")) // block
-    owners, choices = call.expert_ids[:count], choices[: count * block].view(count, block).long()
-    experts = checked(owners[owners >= 0].unique(), call.shape_of("b_q_weight")[0], "expert")
+    experts = call.shape_of("b_q_weight")[0]
+    chosen = _choices_by_expert(call, call.moe_block_size, call.num_tokens_past_padded, experts)
     if not has_values:
         return
     kernel, out, is_weighted = _Marlin(call), call.returned, call.mul_topk_weights
     weights, top_k = memory_of(call.topk_weights), call.top_k
-    for expert in experts.tolist():
-        own = choices[owners == expert]
-        own = own[own < call.size_m * top_k]
+    for expert, places in chosen:
+        own = places[places < call.size_m * top_k]
         product = kernel.multiply(kernel.activations[own // top_k], expert)
         out[own] = (product * weights[own, None] if is_weighted else product).to(out.dtype)
 
@@ -166,14 +175,12 @@ def marlin_for_experts(call: Arguments) -> None:
 def plain_for_experts(call: Arguments) -> None:
     """The kernel for few tokens where Marlin does not fit. A byte of zero points holds two columns."""
     call.ignore("BLOCK_SIZE_N BLOCK_SIZE_K")
-    bits, block, choices, top_k = call.bit, call.BLOCK_SIZE_M, call.sorted_token_ids, call.top_k
-    count = int(checked(call.num_tokens_post_pad, len(choices) + 1, "sorted token")) // block
-    owners, choices = call.expert_ids[:count], choices[: count * block].view(count, block).long()
+    bits, top_k, experts = call.bit, call.top_k, call.shape_of("b_scales")[0]
+    chosen = _choices_by_expert(call, call.BLOCK_SIZE_M, call.num_tokens_post_pad, experts)
     left, scales, zeros, shares = call.input, call.b_scales, call.b_qzeros, call.topk_weights
     out = call.output.zero_().view(-1, scales.shape[1])
-    for expert in checked(owners[owners >= 0].unique(), len(scales), "expert").tolist():
-        own = choices[owners == expert]
-        own = own[own < len(left) * top_k]
+    for expert, places in chosen:
+        own = places[places < len(left) * top_k]
         groups = unpacked(call.b_qweight[expert], bits).float().unflatten(1, (scales.shape[2], -1))
         groups -= 2 ** (bits - 1) if zeros is None else unpacked(zeros[expert].T, bits).T[..., None]
         product = left[own // top_k].float() @ (groups * scales[expert][..., None]).flatten(1).T
