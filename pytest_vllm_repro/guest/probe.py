@@ -28,7 +28,6 @@ WARMED = (
     "vllm.v1.worker.gpu_worker",
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.llama",
-    "ray.scripts.scripts",
 )
 
 

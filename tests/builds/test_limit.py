@@ -95,6 +95,17 @@ def test_a_restored_extra_package_is_installed_again_only_if_damaged(upstream, t
     assert "damaged" not in (site / "broken/__init__.py").read_text()
 
 
+def test_a_file_that_two_packages_write_is_no_damage(upstream, tmp_path):
+    for name in ("one", "two"):
+        upstream.publish(name, "1.0", files={"both/first.py": name, "both/last.py": name[::-1]})
+    upstream.publish("vllm-cpu", "0.20.1", requires=["one", "two"])
+    use("vllm-cpu==0.20.1")
+    restore(tmp_path)
+
+    use("vllm-cpu==0.20.1", said := [])
+    assert said == ["vllm-cpu==0.20.1: checking its files, since it was copied here"]
+
+
 DAMAGE = {
     "none": lambda site: None,
     "bytecode": lambda site: [path.write_bytes(path.read_bytes()[:30]) for path in site.rglob("*.pyc")],

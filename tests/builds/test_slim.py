@@ -12,6 +12,7 @@ from pytest_vllm_repro.support.compiler import c_compiler, run_tool
 from pytest_vllm_repro.support.errors import Blocked
 from tests.builds.conftest import install, run_in
 from tests.builds.test_cache import MB, command, listed
+from tests.builds.test_limit import restore
 
 CUDNN = "nvidia/cudnn/lib/libcudnn.so.9"
 
@@ -58,6 +59,22 @@ def test_loading_a_library_that_is_left_out_whole_is_reported_to_the_simulator(t
     card = f"import ctypes; ctypes.CDLL('{tmp_path}/card.so', ctypes.RTLD_GLOBAL)"
     said = run_in(build, f"{card}; ctypes.CDLL('{build.site_packages}/nvidia/libnvrtc.alt.so.13')")
     assert said == "dlopen(libnvrtc.alt.so.13)"
+
+
+def test_a_library_without_its_debugging_data_still_works_and_passes_a_restore(upstream, tmp_path):
+    (tmp_path / "it.c").write_text("int zeros[99], seven = 7; int answer(void) { return seven + zeros[5]; }")
+    (tmp_path / "debug").write_bytes(b"d" * 5 * MB)
+    run_tool(c_compiler(), "-shared", "-fPIC", tmp_path / "it.c", "-o", tmp_path / "it.so")
+    run_tool("objcopy", f"--add-section=.debug_info={tmp_path / 'debug'}", tmp_path / "it.so")
+    upstream.publish("triton", "3.6", files={"triton/_C/libtriton.so": (tmp_path / "it.so").read_bytes()})
+    upstream.publish("vllm", "0.25.0", requires=["triton", "nvidia-cudnn-cu13"])
+    library = install_slim("0.25.0").site_packages / "triton/_C/libtriton.so"
+    restore(tmp_path)
+
+    build = ensure_build(parse_spec("0.25.0", simulated=True), (said := []).append)
+    assert said == ["0.25.0: checking its files, since it was copied here"]
+    assert library.stat().st_size < MB
+    assert run_in(build, f"import ctypes; print(ctypes.CDLL('{library}').answer())") == "7"
 
 
 def test_a_real_gpu_never_gets_a_slim_build(tmp_path):

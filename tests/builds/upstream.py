@@ -37,7 +37,8 @@ def make_wheel(name, version, *, files=None, requires=(), tag="py3-none-any"):
     headers += [f"Requires-Dist: {each}" for each in requires]
     content[f"{stem}.dist-info/METADATA"] = "\n".join(headers) + "\n"
     content[f"{stem}.dist-info/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"
-    record = [f"{path},sha256={_hash(text)},{len(text.encode())}" for path, text in content.items()]
+    content = {path: data if isinstance(data, bytes) else data.encode() for path, data in content.items()}
+    record = [f"{path},sha256={_hash(data)},{len(data)}" for path, data in content.items()]
     content[f"{stem}.dist-info/RECORD"] = "\n".join([*record, f"{stem}.dist-info/RECORD,,\n"])
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as wheel:
@@ -46,8 +47,8 @@ def make_wheel(name, version, *, files=None, requires=(), tag="py3-none-any"):
     return f"{stem}-{tag}.whl", archive.getvalue()
 
 
-def _hash(text):
-    return base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+def _hash(data):
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
 
 
 def _page(links):

@@ -4,13 +4,13 @@ import contextlib
 import json
 import os
 import shutil
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Edit
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, downloads, entries, place_of
+from pytest_vllm_repro.builds.checksums import checksum_of, recorded_checksums
 from pytest_vllm_repro.support.paths import cache_dir, replace_file
 
 WAS_KEPT = "was-kept"
@@ -20,12 +20,14 @@ _CODE = (".py", ".pth", ".so")
 
 def seal(entry: CacheEntry, manifest: Manifest) -> Manifest:
     """Note the checksums of a build that is known to be whole."""
-    note_checksums(entry.venv)
+    note_checksums(entry.venv, entry.venv / "lib" / f"python{manifest.python_version}" / "site-packages")
     return replace(manifest, place=entry.place())
 
 
-def note_checksums(files: Path) -> None:
-    replace_file(files.with_name(_CHECKSUMS), json.dumps(_checksums(files)).encode())
+def note_checksums(files: Path, site: Path) -> None:
+    """Most checksums come from the packages in `site`, which saves reading gigabytes."""
+    checksums = _checksums(files, recorded_checksums(site))
+    replace_file(files.with_name(_CHECKSUMS), json.dumps(checksums).encode())
 
 
 def discard_if_damaged(entry: CacheEntry, progress: Callable[[str], None]) -> None:
@@ -70,7 +72,7 @@ def _first_damaged(files: Path) -> str | None:
         wanted = dict(json.loads(files.with_name(_CHECKSUMS).read_bytes()))
     except (OSError, ValueError, TypeError):
         return _CHECKSUMS
-    found = _checksums(files)
+    found = _checksums(files, {})
     for name in sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
         if name.endswith(".pyc"):
             (files / name).unlink(missing_ok=True)  # Python compiles it again.
@@ -79,14 +81,11 @@ def _first_damaged(files: Path) -> str | None:
     return None
 
 
-def _checksums(files: Path) -> dict[str, int]:
+def _checksums(files: Path, known: Mapping[str, str]) -> dict[str, str]:
     """Links to files are followed, so another Python on this host counts as damage too."""
     checksums = {}
     for folder, _, names in os.walk(files):
-        for name in names:
-            checksum = 0
-            with contextlib.suppress(OSError), open(f"{folder}/{name}", "rb", buffering=0) as file:
-                while block := file.read(1 << 18):
-                    checksum = zlib.crc32(block, checksum)
-                checksums[f"{folder}/{name}".removeprefix(f"{files}/")] = checksum
+        for path in (f"{folder}/{name}" for name in names):
+            with contextlib.suppress(OSError):
+                checksums[path.removeprefix(f"{files}/")] = known.get(path) or checksum_of(path)
     return checksums

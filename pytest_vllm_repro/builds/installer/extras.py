@@ -70,7 +70,7 @@ def _install(build: Build, wanted: list[str], site: Path, doing: str) -> None:
             requirements=missing,
             doing=doing,
         )
-    note_checksums(draft)
+    note_checksums(draft, draft)
     draft.rename(site)
 
 

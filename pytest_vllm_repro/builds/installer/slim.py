@@ -1,11 +1,11 @@
 """Installs the largest packages of a slim build, without the files that a simulated card never executes."""
 
-import base64
 import contextlib
 import csv
-import hashlib
+import itertools
 import re
 import shutil
+import struct
 import threading
 import zipfile
 import zlib
@@ -13,15 +13,16 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from packaging.version import Version
 
 from pytest_vllm_repro.builds.cache.entry import entries
+from pytest_vllm_repro.builds.checksums import checksum_of, rows_of
 from pytest_vllm_repro.builds.installer.stubs import write_api_stub, write_unloadable_stub
 from pytest_vllm_repro.builds.upstream import index
 from pytest_vllm_repro.builds.upstream.remote_zip import open_zip
 from pytest_vllm_repro.builds.upstream.web import Unreachable
-from pytest_vllm_repro.support.compiler import run_tool
 from pytest_vllm_repro.support.errors import Blocked
 
 
@@ -43,13 +44,20 @@ _TRIMS = {
     r"nvidia-nvvm": Trim(r"/libnvvm\.so"),
     r"nvidia-cudnn-frontend": Trim(r"/_cake/.*\.cu$"),
     r"nvidia-cutlass-dsl-libs-cu12": Trim(r"\.(so|a)$", only_beside="nvidia-cutlass-dsl-libs-cu13"),
+    r"nvidia-cutlass-dsl-libs-base": Trim(
+        r"/(libcute_dsl_runtime|_cutlass_ir\.[^/]+)\.so$", only_beside="nvidia-cutlass-dsl-libs-cu13"
+    ),
     r"nccl-extensions": Trim(r"/lib/cu\d+/"),
     r"xgrammar": Trim(r"\.a$"),
+    r"tilelang": Trim(r"/composable_kernel/(library|include/[^/]+/[^/]+)/"),  # These are AMD's kernels.
     r"llvmlite": Trim(stripped="libllvmlite.so"),
     r"flashinfer-cubin": Trim(r"\.cubin$"),
-    r"(tokenspeed-)?triton": Trim(r"/lib/cupti[^/]*/|/amd/lib/.*\.so$", stripped="_C/libtriton.so"),
+    r"(tokenspeed-)?triton": Trim(
+        r"/lib/cupti[^/]*/|/amd/lib/.*\.so$|/libproton\.so$", stripped="_C/libtriton.so"
+    ),
 }
 _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_BLOCK_BYTES = 1 << 20
 _DOWNLOADS = 4
 
 
@@ -72,7 +80,7 @@ def install_trimmed(site: Path, packages: Mapping[str, str], python: str) -> lis
             if archive := _open_wheel(name, Version(packages[name]), python):
                 with archive:
                     _unpack(archive, site, trim)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, struct.error, EOFError) as error:
             raise Blocked(f"The wheel of {name} came damaged ({error}). Check the mirror.") from None
 
     trims = trims_of(packages)
@@ -102,7 +110,7 @@ def _borrow(site: Path, name: str, version: str) -> bool:
                 continue
             origin = donor.venv / site.relative_to(site.parents[2])
             for record in origin.glob(f"{name.replace('-', '[-_]')}-{version}.dist-info/RECORD"):
-                files = [row[0] for row in csv.reader(record.read_text("utf-8").splitlines())]
+                files = [row[0] for row in rows_of(record)]
                 is_whole = record.with_name("INSTALLER").exists()  # uv has installed it.
                 if not is_whole and all((origin / file).is_file() for file in files):
                     for file in files:
@@ -114,45 +122,62 @@ def _borrow(site: Path, name: str, version: str) -> bool:
 
 
 def _unpack(archive: zipfile.ZipFile, site: Path, trim: Trim) -> None:
-    written, stubs = [], []
+    written, changed, stubs = [], [], []
     for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
-        name, path = member.filename, site / member.filename
-        if not path.resolve().is_relative_to(site.resolve()):
+        name, is_program = member.filename, member.external_attr >> 16 & 0o111
+        if name.startswith("/") or ".." in name.split("/"):
             raise zipfile.BadZipFile(f"{name} lies outside it")
-        if member.is_dir():
+        is_left_out = re.search(trim.left_out, name)
+        if member.is_dir() or (is_left_out and not _SHARED_LIBRARY.search(name)):
             continue
+        path = site / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not re.search(trim.left_out, name):
-            # The path may be a link to another build's file, or one that another package is writing too.
-            draft = path.with_name(f"{path.name}.{threading.get_ident()}")
-            with archive.open(member) as source, draft.open("wb") as target:
-                shutil.copyfileobj(source, target, 1 << 20)
-            draft.replace(path)
-            if member.external_attr >> 16 & 0o111:
-                path.chmod(0o755)
-            if trim.stripped and name.endswith(trim.stripped):
-                run_tool("strip", "--strip-unneeded", path)
-            written.append(path)
-        elif _SHARED_LIBRARY.search(name):
+        if is_left_out:
             stubs.append(path)
+            continue
+        # The path may be a link to another build's file, or one that another package is writing too.
+        draft = path.with_name(f"{path.name}.{threading.get_ident()}")
+        with archive.open(member) as source, draft.open("wb") as target:
+            if trim.stripped and name.endswith(trim.stripped):
+                _copy_what_is_loaded(source, target)
+                changed.append(path)
+            else:
+                shutil.copyfileobj(source, target, _BLOCK_BYTES)
+        draft.replace(path)
+        if is_program:
+            path.chmod(0o755)
+        written.append(path)
     for path in stubs:
         path.unlink(missing_ok=True)
         if trim.keeps_api:
             write_api_stub(path, [file for file in written if file.suffix == ".h"])
         else:
             write_unloadable_stub(path)
-    _rewrite_record(site, [*written, *stubs])
+    _rewrite_record(site, [*written, *stubs], {*changed, *stubs})
 
 
-def _rewrite_record(site: Path, files: list[Path]) -> None:
+def _copy_what_is_loaded(source: IO[bytes], target: IO[bytes]) -> None:
+    """Copy a 64-bit ELF library up to the end of its last segment. Only debuggers read what follows."""
+    block = bytearray(source.read(_BLOCK_BYTES))
+    table, entry_bytes, segments = struct.unpack_from("<32xQ14xHH", block)
+    spans = (struct.unpack_from("<8xQ16xQ", block, table + at * entry_bytes) for at in range(segments))
+    end = max(map(sum, spans))
+    block[40:48], block[60:64] = bytes(8), bytes(4)  # The table of sections is among what is dropped.
+    # The rest is read too, because the archive's checksum covers it.
+    for part in itertools.chain([block], iter(lambda: source.read(_BLOCK_BYTES), b"")):
+        target.write(part[: end - target.tell()])
+
+
+def _rewrite_record(site: Path, files: list[Path], changed: set[Path]) -> None:
     """RECORD has to list what is really there, since damage is found by it."""
-    (record,) = (file for file in files if file.relative_to(site).match("*.dist-info/RECORD"))
-    rows = [(record.relative_to(site).as_posix(), "", "")]
-    for file in sorted(set(files) - {record}):
-        with file.open("rb") as content:
-            checksum = base64.urlsafe_b64encode(hashlib.file_digest(content, "sha256").digest()).decode()
-        rows.append(
-            (file.relative_to(site).as_posix(), f"sha256={checksum.rstrip('=')}", str(file.stat().st_size))
-        )
+    (record,) = (file for file in files if file.parent.parent == site and file.match("*.dist-info/RECORD"))
+    names = {file.relative_to(site).as_posix(): file for file in files}
+    rows = [
+        [name, checksum_of(names[name]), names[name].stat().st_size]
+        if names[name] in changed
+        else [name, *rest]
+        for name, *rest in rows_of(record)
+        if name in names
+    ]
     with record.open("w", encoding="utf-8", newline="") as output:
         csv.writer(output).writerows(rows)
