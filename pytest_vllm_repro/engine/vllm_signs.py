@@ -24,7 +24,8 @@ _VITAL_PROCESS = re.compile("|".join(f"VLLM::{title}"[:15].removeprefix("VLLM") 
 # Before 0.10.1 the vital ones have no title, and differ from helpers only in ending badly.
 _UNTITLED_CHILD = "--multiprocessing-fork"
 
-_MODEL_FRAME = re.compile("|".join(MODEL_FOLDERS))
+# Kernels outside the model, such as the sampler's, can take as long to compile or to simulate.
+_WORKING_FRAME = re.compile("|".join([*MODEL_FOLDERS, "/triton/compiler/", "/vllm_repro_simulator/"]))
 # A rank that waits for its peers, and one that runs an empty batch to keep in step with them.
 _WAITING_FRAME = re.compile(r"/distributed/|_dummy_")
 
@@ -58,7 +59,7 @@ def is_vital_to_script(child: Exit) -> bool:
     return is_vital(child) and child.code not in (None, 0, -signal.SIGTERM)
 
 
-def threads_in_model(stacks: str) -> list[str]:
-    """Return the stacks, from py-spy or faulthandler, of the threads that are computing a model's layers."""
+def computing_threads(stacks: str) -> list[str]:
+    """Return the stacks, from py-spy or faulthandler, of the threads in a model's layers or a kernel."""
     threads = re.split(r"(?m)^(?:Current t|T)hread .*", stacks)
-    return [stack for stack in threads if _MODEL_FRAME.search(stack) and not _WAITING_FRAME.search(stack)]
+    return [stack for stack in threads if _WORKING_FRAME.search(stack) and not _WAITING_FRAME.search(stack)]

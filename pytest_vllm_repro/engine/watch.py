@@ -10,7 +10,7 @@ from pytest_vllm_repro.engine import compiling
 from pytest_vllm_repro.engine.death import DeathWatch
 from pytest_vllm_repro.engine.signs import Signs
 from pytest_vllm_repro.engine.stall import StallWatch
-from pytest_vllm_repro.engine.vllm_signs import threads_in_model
+from pytest_vllm_repro.engine.vllm_signs import computing_threads
 from pytest_vllm_repro.engine.watched import Processes, Started, Workers
 from pytest_vllm_repro.logs.starting import StartWatch
 from pytest_vllm_repro.process.stacks import peek_stacks
@@ -180,7 +180,7 @@ class Watch:
         pids = [process.pid for tree in self._trees() for process in tree.processes()]
         seen = set()
         for _ in range(_STACK_SAMPLES):
-            if threads := threads_in_model(peek_stacks(pids)):
+            if threads := computing_threads(peek_stacks(pids)):
                 seen.add(tuple(threads))
             if len(seen) > (0 if self._conditions.computes_on_cpu else 1):
                 return True
@@ -198,7 +198,7 @@ class Watch:
         if frozen:
             return self._interference(f"{summary}, because a signal from outside stopped {', '.join(frozen)}")
         # Where py-spy may not look, the stacks of the aborted processes are the first that can be read.
-        was_computing = self._conditions.computes_on_cpu and threads_in_model(self.stacks)
+        was_computing = self._conditions.computes_on_cpu and computing_threads(self.stacks)
         if self._has_computed_too_long or (was_computing and self._may_be_computing()):
             return self._interference(
                 f"{name} gave no token in time, but it was still computing; raise --vllm-hang-timeout"

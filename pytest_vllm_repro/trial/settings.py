@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.inventory import inventory
@@ -41,9 +42,10 @@ class Settings:
             found.append(inventory().describe())
         return "; ".join([*found, *([cpu.describe()] if "cpu" in platforms else [])])
 
-    def deadlines(self, platform: str) -> Deadlines:
-        # On a GPU the first request may compile kernels for minutes, which is no hang.
-        return Deadlines(self.start_timeout, self.hang_timeout or (60 if platform == "cpu" else 300))
+    def deadlines(self, build: Build) -> Deadlines:
+        # On a GPU a thread may wait minutes for a kernel to be tuned. Work on the CPU shows in the stacks.
+        computes_on_cpu = build.platform == "cpu" or build.spec.simulated
+        return Deadlines(self.start_timeout, self.hang_timeout or (60 if computes_on_cpu else 300))
 
     @property
     def run_folder(self) -> Path:

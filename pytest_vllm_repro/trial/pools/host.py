@@ -58,7 +58,7 @@ class HostPool(DevicePool):
         except BaseException:
             lease.release()
             raise
-        return TrialEngines(launcher, settings.deadlines(build.platform))
+        return TrialEngines(launcher, settings.deadlines(build))
 
 
 def _how_to_simulate(plan: Plan, build: Build | None) -> str:

@@ -59,9 +59,7 @@ class PreflightPool(DevicePool):
         )
         lease.devices *= max(plan.needs.count, 1)
         launcher = Launcher(build, lease, fork_servers=self._fork_servers if warm else None)
-        return PreflightEngines(
-            launcher, settings.deadlines(build.platform), plan.needs.count > 0, self._answers
-        )
+        return PreflightEngines(launcher, settings.deadlines(build), plan.needs.count > 0, self._answers)
 
 
 class _UnstartedEngine(Engine):

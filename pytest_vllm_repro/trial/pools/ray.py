@@ -91,7 +91,7 @@ class RayPool(DevicePool):
                 acquire_no_device("a test on a Ray cluster", devices[: max(needs.count, 1)])
             )
             launcher = Launcher(build, lease, packages, extras)
-            engines = RemoteEngines(launcher, settings.deadlines(build.platform), booking)
+            engines = RemoteEngines(launcher, settings.deadlines(build), booking)
             undo.pop_all()
         if warm:
             engines.notes.append("started cold: engines on your own Ray cluster are not forked")

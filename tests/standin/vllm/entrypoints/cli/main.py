@@ -132,7 +132,8 @@ def act(action):
             time.sleep(0.05)
     elif name == "compute":
         code = f"import time; time.sleep({values[0]})"
-        exec(compile(code, "/venv/site-packages/vllm/model_executor/models/llama.py", "exec"))
+        where = values[1] if values[1:] else "vllm/model_executor/models/llama.py"
+        exec(compile(code, f"/venv/site-packages/{where}", "exec"))
     elif name == "status":
         log(
             "APIServer",
