@@ -3,7 +3,7 @@
     python -m benchmarks.footprint demo COMMIT...  `make demo` in a clone of each, from an empty cache
     python -m benchmarks.footprint action FOLDER   two jobs of the action; the second restores a cache
 
-The jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB. RAM is the peak
+The demo's disk is its cache and its clone. The jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB. RAM is the peak
 of the processes' proportional set sizes. GitHub's cache is a folder of archives here, with no transfer.
 Keep other work off its cores, as with `taskset`.
 """
@@ -47,7 +47,7 @@ def demo(commit):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         before = cpu_seconds()
         subprocess.run(["make", "demo"], cwd=clone, env=env | {"XDG_CACHE_HOME": str(cache)}, check=True)
-        print(f"{commit}: {cpu_seconds() - before:.0f} s of CPU time, {gigabytes(cache):.1f} GB", flush=True)
+        print(f"{commit}: {cpu_seconds() - before:.0f} s of CPU time, {gigabytes(folder):.2f} GB", flush=True)
 
 
 def action(disk):

@@ -15,9 +15,6 @@ from pytest_vllm_repro.support.output import say
 from pytest_vllm_repro.support.paths import replace_file
 from pytest_vllm_repro.support.text import count
 
-# As on a CPU build. A simulated card that is still at work by then is `blocked`, and never a hang.
-_HANG_TIMEOUT = "--vllm-hang-timeout=60"
-
 
 def by_build(cells: Sequence[Wanted]) -> dict[str, dict[str, list[Wanted]]]:
     """By spec, newest first, and then by host."""
@@ -32,7 +29,7 @@ def run_build(spec: str, hosts: dict[str, list[Wanted]], results: Path) -> None:
         say(f"{spec} on {host}: running {count(len(cells), 'test')}")
         targets = [cell.test.target for cell in cells]
         # A fork server of pytest's own ends with it, and so does not keep the build from being removed.
-        options = ["--vllm-warm", _HANG_TIMEOUT, *([] if host == CPU else [f"--vllm-simulate={host}"])]
+        options = ["--vllm-warm", *([] if host == CPU else [f"--vllm-simulate={host}"])]
         for record in run_tests(targets, [spec], results=results, options=options):
             say(f"  {record['verdict']:<10}  {record['test']}")
 

@@ -127,6 +127,7 @@ def _wrappers_of_cute_dsl(packages: Path) -> dict[str, str]:
 def _gap_reporters(calls: set[str]) -> str:
     """A weak definition of each call, so that one which is not simulated says so and never pretends."""
     return (
+        '#pragma GCC optimize("O0")\n'  # Optimising thousands of them would double the time to compile.
         "int unsimulated_call(const char *name);\n"
         '#define GAP(name) __attribute__((weak, section("unsimulated"))) \\\n'
         "    int name(void) { return unsimulated_call(#name); }\n"

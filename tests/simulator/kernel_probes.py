@@ -46,7 +46,16 @@ def probe_marlin():
         RIGHT.T.contiguous().cuda(), 16
     )
     in_nvfp4 = marlin_product(*nvfp4, scalar_types.float4_e2m1f, global_scale)
+    zeros, broken = repacked(words * 0), nvfp4[1].clone()
+    broken.view(torch.uint8)[3, 5] = 255
+    products_of_zeros = [
+        marlin_product(zeros, scales, scalar_types.float4_e2m1f, global_scale)
+        for scales in (nvfp4[1], broken)
+    ]
     return {
+        "nonzero columns from zeros": [
+            int(product.count_nonzero(0).count_nonzero()) for product in products_of_zeros
+        ],
         "right": near(marlin_product(repacked(words), permuted), expected),
         "nvfp4": near(in_nvfp4, LEFT.float() @ weights.cpu().float()),
         "scales not permuted": near(marlin_product(repacked(words), scales), expected),

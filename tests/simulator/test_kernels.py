@@ -11,7 +11,13 @@ from tests.simulator.running import simulated_answers
 pytestmark = pytest.mark.real
 
 EXPECTED = {
-    "marlin": {"right": True, "nvfp4": True, "scales not permuted": False, "weights not repacked": False},
+    "marlin": {
+        "nonzero columns from zeros": [0, 1],
+        "right": True,
+        "nvfp4": True,
+        "scales not permuted": False,
+        "weights not repacked": False,
+    },
     "exllama": {"right": True, "not shuffled": False},
     "marlin_of_an_unknown_release": [0, 1],
     "misspelt_argument": "no argument named epsilom",

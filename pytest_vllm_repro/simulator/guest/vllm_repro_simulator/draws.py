@@ -13,34 +13,37 @@ from .card import native
 
 _BLOCK, _PER_DRAW = 256, 4
 _AT_ONCE = 2**20
-native.simulator_philox.argtypes = (ctypes.c_void_p, *[ctypes.c_uint64] * 4)
+_FORMATS = (torch.float32, torch.bfloat16, torch.float16)  # The native half numbers them in this order.
+native.simulator_philox.argtypes = (
+    ctypes.c_void_p,
+    ctypes.c_int,
+    *[ctypes.c_uint64] * 4,
+    *[ctypes.c_float] * 3,
+)
 
 
-def _uniform(unit: Tensor, dtype: torch.dtype, low: float = 0, high: float = 1) -> Tensor:
-    start, end = torch.tensor([low, high], dtype=dtype, device=unit.device).float()
-    values = unit.mul_(end - start).add_(start).to(dtype)
-    return values.masked_fill_(values == end, start.to(dtype))
-
-
-def _normal(unit: Tensor, dtype: torch.dtype, mean: float = 0, deviation: float = 1) -> Tensor:
+def _normal(unit: Tensor, mean: float = 0, deviation: float = 1) -> Tensor:
     """Box and Muller's method turns each pair into two numbers."""
     radius, angle = unit[:, ::2].log().mul_(-2).sqrt_().mul_(deviation), unit[:, 1::2] * math.tau
     return torch.stack([angle.sin().mul_(radius), angle.cos().mul_(radius)], 2).add_(mean)
 
 
-def _exponential(unit: Tensor, dtype: torch.dtype, rate: float = 1) -> Tensor:
+def _exponential(unit: Tensor, rate: float = 1) -> Tensor:
     return unit.log_().clamp_(max=-torch.finfo(torch.float32).eps / 2).div_(-rate)
 
 
-DRAWS: dict[str, Callable[..., Tensor]] = {
-    "uniform_": _uniform,
-    "normal_": _normal,
-    "exponential_": _exponential,
-}
+_FROM_UNIT: dict[str, Callable[..., Tensor]] = {"normal_": _normal, "exponential_": _exponential}
+DRAWS = frozenset({"uniform_", *_FROM_UNIT})
 
 
 def follows_card(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.float32, torch.float16, torch.bfloat16) and tensor.is_contiguous()
+    return tensor.dtype in _FORMATS and tensor.is_contiguous()
+
+
+def _uniform_range(tensor: Tensor, low: float = 0, high: float = 1) -> tuple[float, float, float]:
+    """Return the start, the span and the excluded end, as the tensor's type rounds them."""
+    start, end = tensor.new_tensor([low, high]).float()
+    return float(start), float(end - start), float(end)
 
 
 def draw(name: str, tensor: Tensor, *parameters: float, generator: torch.Generator | None = None) -> Tensor:
@@ -53,9 +56,18 @@ def draw(name: str, tensor: Tensor, *parameters: float, generator: torch.Generat
     generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
     per_round, first = _PER_DRAW * threads, generator.get_offset() // _PER_DRAW
     generator.set_offset((first - -count // per_round) * _PER_DRAW)
+    seed = generator.initial_seed()
+
+    def fill(out: Tensor, first_round: int, *bounds: float) -> Tensor:
+        layout = (out.data_ptr(), _FORMATS.index(out.dtype), out.numel())
+        native.simulator_philox(*layout, seed, first_round, threads, *bounds)
+        return out
+
+    if name == "uniform_":
+        return fill(tensor, first, *_uniform_range(tensor, *parameters))
     for part in tensor.view(-1).split(max(_AT_ONCE // per_round, 1) * per_round):
         unit = tensor.new_empty(-(-len(part) // per_round), _PER_DRAW, threads, dtype=torch.float32)
-        native.simulator_philox(unit.data_ptr(), generator.initial_seed(), first, len(unit), threads)
-        part.copy_(DRAWS[name](unit, tensor.dtype, *parameters).view(-1)[: len(part)])
+        fill(unit, first, 0, 1, math.nan)
+        part.copy_(_FROM_UNIT[name](unit, *parameters).view(-1)[: len(part)])
         first += len(unit)
     return tensor

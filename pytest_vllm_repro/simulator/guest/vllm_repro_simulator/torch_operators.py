@@ -48,8 +48,7 @@ _GO_TO_CUDNN = frozenset({"convolution", "scaled_dot_product_attention"})
 # These have one kernel for all devices, which would go on to cuDNN or to a launch.
 _ALSO = _GO_TO_CUDNN | {"copy_", "rms_norm"}
 _MAY_MIX_DEVICES = frozenset({"copy_", "index", "index_put_", "_index_put_impl_"})
-_DRAWS = frozenset(draws.DRAWS)
-_OVERWRITES = _DRAWS | {"copy_", "fill_", "zero_", "random_"}
+_OVERWRITES = draws.DRAWS | {"copy_", "fill_", "zero_", "random_"}
 # A CPU has no fast product of 16-bit floats, and a card accumulates in 32 bits anyway.
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 _NARROW = ({torch.bfloat16}, {torch.float16})
@@ -158,7 +157,7 @@ def _run(operator: _Operator, launcher: Callable[..., Any], args: Any, kwargs: A
         _require_code_for_card()
     if operator.name in _PRODUCTS:
         _load_cublas(current_stream())
-    if operator.name in _DRAWS and needs_no_values(args[0]) and not is_captured:
+    if operator.name in draws.DRAWS and needs_no_values(args[0]) and not is_captured:
         drop_values(args[0])
         return args[0]
     operands = (Operand.of(tensor) for tensor in tensors if tensor.is_cuda) if missing_ranges.value else ()
@@ -297,7 +296,7 @@ def _on_host(operator: _Operator, args: Any, kwargs: Any) -> tuple[list[Any], di
 
 
 def _compute(operator: _Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if operator.name in _DRAWS and draws.follows_card(args[0]):
+    if operator.name in draws.DRAWS and draws.follows_card(args[0]):
         return draws.draw(operator.name, *args, **kwargs)
     if operator.is_random:
         kwargs = {**kwargs, "generator": host_generator(kwargs.get("generator"))}

@@ -16,6 +16,11 @@ def memory_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided((extent if tensor.numel() else 0,), (1,))
 
 
+def is_all_zeros(words: Tensor) -> bool:
+    """Dummy weights that are packed often are, and they are as large as real ones."""
+    return not any(part.count_nonzero() for part in memory_of(words).split(2**20))
+
+
 def largest(dtype: torch.dtype) -> float:
     return float((torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max)
 

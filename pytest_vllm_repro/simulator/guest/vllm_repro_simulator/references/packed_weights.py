@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..tensors import Operand
 from .contract import KNOWN_RELEASES, Arguments, Kernel, NoValues, checked
-from .formats import FP8, from_e2m1, from_e8m0, memory_of, packed, unpacked
+from .formats import FP8, from_e2m1, from_e8m0, is_all_zeros, memory_of, packed, unpacked
 from .products import rows_of_experts
 
 # Marlin splits both dimensions of a matrix into four, and stores the eight in the order in which a warp's
@@ -58,22 +59,27 @@ def _in_marlin_order(codes: Tensor, bits: int, takes_bytes: bool) -> Tensor:
     return split.permute(_MARLIN_ORDERS[bits, takes_bytes])
 
 
-def _repack(call: Arguments, codes: Tensor) -> None:
+def _repack(call: Arguments, unpack: Callable[[Tensor, int], Tensor], rows: Tensor | slice) -> None:
     call.may_lack("is_a_8bit")
     call.ignore("size_k size_n")
-    ordered = _in_marlin_order(codes.contiguous(), call.num_bits, bool(call.is_a_8bit))
-    call.returned.view(torch.uint8).view(-1).copy_(packed(ordered.flatten(), call.num_bits))
+    words, bits, takes_bytes = call.b_q_weight, call.num_bits, bool(call.is_a_8bit)
+    if is_all_zeros(words):
+        Operand.of(call.returned).set_to_zero()
+        return
+    ordered = _in_marlin_order(unpack(words, bits)[rows].contiguous(), bits, takes_bytes)
+    call.returned.view(torch.uint8).view(-1).copy_(packed(ordered.flatten(), bits))
 
 
 def repack_gptq(call: Arguments) -> None:
     call.may_lack("perm")
-    codes = unpacked(call.b_q_weight.T, call.num_bits).T
+    depth = len(call.b_q_weight) * 32 // call.num_bits
     is_reordered = call.perm is not None and call.perm.numel()
-    _repack(call, codes[checked(call.perm, len(codes), "row")] if is_reordered else codes)
+    rows = checked(call.perm, depth, "row") if is_reordered else slice(None)
+    _repack(call, lambda words, bits: unpacked(words.T, bits).T, rows)
 
 
 def repack_awq(call: Arguments) -> None:
-    _repack(call, _from_awq(call.b_q_weight, call.num_bits))
+    _repack(call, _from_awq, slice(None))
 
 
 class _Marlin:
@@ -100,7 +106,10 @@ class _Marlin:
         words, scales, groups, order, global_scale, zeros, bias = parts
         depth, width = self._shape
         words = words.view(depth // (32 if self._takes_bytes else 16), width, -1)
-        scales, product = self._scales(scales, global_scale), torch.zeros(len(activations), width)
+        bias = 0 if bias is None else _transposed(bias, 4, 4, 2)
+        if self._type.exponent_bits and is_all_zeros(words) and self._are_finite(scales, global_scale):
+            return (torch.zeros(width) + bias).expand(len(activations), width)
+        scales, product = self._scales(scales, global_scale), torch.empty(len(activations), width)
         if zeros is not None:
             zeros = _transposed((unpacked if self._takes_bytes else _from_awq)(zeros, self._type.bits), 8, 8)
         if groups is not None and order is not None:
@@ -110,14 +119,15 @@ class _Marlin:
         for first in range(0, width, _STRIP):
             strip = slice(first, first + _STRIP)
             factors = scales[groups, None, strip]
-            # Dummy weights are often all zero, and as large as real ones.
-            if self._type.exponent_bits and not words[:, strip].count_nonzero() and factors.isfinite().all():
-                continue
             weights = self._decoded(words[:, strip]).unflatten(0, (len(factors), -1))
             if zeros is not None:
                 weights -= zeros[groups, None, strip]
             product[:, strip] = activations @ weights.mul_(factors).flatten(0, 1)
-        return product if bias is None else product + _transposed(bias, 4, 4, 2)
+        return product.add_(bias)
+
+    def _are_finite(self, stored: Tensor, global_scale: Tensor | None) -> bool:
+        sizes = stored.view(torch.uint8) if stored.element_size() == 1 else stored.abs()
+        return bool(self._scales(sizes.amax(0, keepdim=True), global_scale).isfinite().all())
 
     def _decoded(self, words: Tensor) -> Tensor:
         codes = torch.empty(self._shape[0], words.shape[1], dtype=torch.uint8)
