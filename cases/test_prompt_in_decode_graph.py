@@ -21,14 +21,15 @@ BUG = Bug(
     title="A hybrid model forgets a prompt that is one token longer than its draft",
     url="https://github.com/vllm-project/vllm/issues/49918",
     symptom=WrongAnswer(match="the reply does not follow from its prompt"),
-    affects=">=0.23,<0.34",
+    affects=">=0.17,<0.34",
 )
 MODEL = models.qwen3_next(
     num_hidden_layers=2,
     layer_types=["linear_attention", "full_attention"],
     head_dim=128,
+    # With fewer of either, older releases misread the gates in a prefill, which gives the same symptom.
     linear_num_key_heads=2,
-    linear_num_value_heads=2,
+    linear_num_value_heads=4,
     num_experts=2,
 )
 DRAFTS = 2
@@ -39,13 +40,13 @@ pytestmark = pytest.mark.gpu(vendor="nvidia", capability=">=8.0")
 
 def weight_shapes():
     norm, square = [256], [256, 256]
-    linear = {"in_proj_qkvz": [1024, 256], "in_proj_ba": [4, 256], "conv1d": [768, 1, 4], "norm": [128]}
+    linear = {"in_proj_qkvz": [1536, 256], "in_proj_ba": [8, 256], "conv1d": [1024, 1, 4], "norm": [128]}
     full = {"q_proj": [1024, 256], "k_proj": square, "v_proj": square, "q_norm": [128], "k_norm": [128]}
     expert = {"gate_proj": [128, 256], "up_proj": [128, 256], "down_proj": [256, 128]}
     modules = {
         "": {"model.embed_tokens": [512, 256], "model.norm": norm, "lm_head": [512, 256]},
         "mtp.": {"fc": [256, 512], "norm": norm, "pre_fc_norm_embedding": norm, "pre_fc_norm_hidden": norm},
-        "model.layers.0.linear_attn.": {**linear, "out_proj": square},
+        "model.layers.0.linear_attn.": {**linear, "out_proj": [256, 512]},
         "model.layers.1.self_attn.": {**full, "o_proj": [256, 512]},
         "mtp.layers.0.self_attn.": {**full, "o_proj": [256, 512]},
     }
@@ -54,7 +55,7 @@ def weight_shapes():
         modules[f"{layer}mlp."] = {"gate": [2, 256], "shared_expert_gate": [1, 256]}
         modules |= {f"{layer}mlp.{name}.": expert for name in ("experts.0", "experts.1", "shared_expert")}
     shapes = {f"{start}{name}.weight": part[name] for start, part in modules.items() for name in part}
-    return shapes | {f"model.layers.0.linear_attn.{name}": [2] for name in ("A_log", "dt_bias")}
+    return shapes | {f"model.layers.0.linear_attn.{name}": [4] for name in ("A_log", "dt_bias")}
 
 
 @pytest.fixture
@@ -102,7 +103,7 @@ def assert_reply_follows(engine, length):
         assert f"token_id:{tokens[place]}" in likeliest, "the reply does not follow from its prompt"
 
 
-@pytest.mark.bug(BUG, affects=">=0.23,<0.29")
+@pytest.mark.bug(BUG, affects=">=0.17,<0.29")
 def test_default_runner(serve):
     assert_reply_follows(serve(), DRAFTS + 1)
 
