@@ -30,7 +30,7 @@ from pytest_vllm_repro.support.errors import Blocked
 class Trim:
     left_out: str = "^$"  # a pattern for members of the wheel; a shared library among them becomes a stub
     keeps_api: bool = False  # torch links against its libraries, so their stubs have to load
-    stripped: str | None = None  # a library whose debugging data is dropped
+    stripped: str = "^$"  # a pattern for libraries whose debugging data is dropped; nothing can link to them
     only_beside: str | None = None  # a package that is used in its place
 
 
@@ -48,12 +48,12 @@ _TRIMS = {
         r"/(libcute_dsl_runtime|_cutlass_ir\.[^/]+)\.so$", only_beside="nvidia-cutlass-dsl-libs-cu13"
     ),
     r"nccl-extensions": Trim(r"/lib/cu\d+/"),
-    r"xgrammar": Trim(r"\.a$"),
-    r"tilelang": Trim(r"/composable_kernel/(library|include/[^/]+/[^/]+)/"),  # These are AMD's kernels.
-    r"llvmlite": Trim(stripped="libllvmlite.so"),
+    r"xgrammar": Trim(r"\.a$", stripped=r"\.so$"),
+    r"tilelang": Trim(r"/composable_kernel/(library|include/[^/]+/[^/]+)/|/tvm/src/"),
+    r"llvmlite|cupy-cuda\d+x|ml-dtypes|uvloop": Trim(stripped=r"\.so$"),
     r"flashinfer-cubin": Trim(r"\.cubin$"),
     r"(tokenspeed-)?triton": Trim(
-        r"/lib/cupti[^/]*/|/amd/lib/.*\.so$|/libproton\.so$", stripped="_C/libtriton.so"
+        r"/lib/cupti[^/]*/|/amd/lib/.*\.so$|/libproton\.so$", stripped=r"/libtriton\.so$"
     ),
 }
 _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
@@ -138,7 +138,7 @@ def _unpack(archive: zipfile.ZipFile, site: Path, trim: Trim) -> None:
         # The path may be a link to another build's file, or one that another package is writing too.
         draft = path.with_name(f"{path.name}.{threading.get_ident()}")
         with archive.open(member) as source, draft.open("wb") as target:
-            if trim.stripped and name.endswith(trim.stripped):
+            if re.search(trim.stripped, name):
                 _copy_what_is_loaded(source, target)
                 changed.append(path)
             else:
