@@ -3,9 +3,9 @@
     python -m benchmarks.footprint demo COMMIT...  `make demo` in a clone of each, from an empty cache
     python -m benchmarks.footprint action FOLDER   two jobs of the action; the second restores a cache
 
-The demo's disk is its cache and its clone. The jobs keep their files in FOLDER. Give it a file system of a hosted runner's 14 GB. RAM is the peak
-of the processes' proportional set sizes. GitHub's cache is a folder of archives here, with no transfer.
-Keep other work off its cores, as with `taskset`.
+The demo's disk is its cache and its clone. The jobs keep their files in FOLDER. Give it a file system of a
+hosted runner's 14 GB. RAM is the peak of the processes' proportional set sizes. GitHub's cache is a folder
+of archives here, with no transfer. Keep other work off its cores, as with `taskset`.
 """
 
 import os

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import os
 import re
@@ -11,6 +10,7 @@ import threading
 
 from . import procfs
 from .journal import TOKEN_VARIABLE
+from .warm_heap import never_collected
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -113,14 +113,11 @@ def preload(
             return super().__getitem__(name)
 
     os.environ.__class__ = Watched
-    # Collections take a fifth of the imports' time, and in a child they would copy every shared page.
-    gc.disable()
     try:
-        unfit = earlier_unfit or _import_all(required, optional) or unsafe_to_fork()
+        with never_collected():
+            unfit = earlier_unfit or _import_all(required, optional) or unsafe_to_fork()
     finally:
         os.environ.__class__ = plain
-    gc.freeze()
-    gc.enable()
     sys.stdout.flush()
     return Preloaded(env, ahead, read, unfit)
 
