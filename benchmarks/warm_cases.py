@@ -1,7 +1,8 @@
-"""Eighteen shipped cases, Ray and a hang among them, warm and then cold, with every verdict compared.
+"""The shipped cases, warm and then cold, with every verdict compared.
 
     python benchmarks/warm_cases.py [-k EXPRESSION] [--card=CARD] [-n WORKERS] [--results=DIR] [SPEC ...]
 
+A simulated card runs all of them, and a CPU build eighteen, with Ray and a hang among them.
 Each side is one whole pytest run, so the warm one includes loading its fork servers and any cold retry.
 Run the cases once beforehand: whichever side went first would otherwise fill vLLM's compile caches.
 """
@@ -41,7 +42,8 @@ def timed(name, targets, options, *more):
 def main(options):
     for spec in options.specs:
         ensure_build(parse_spec(spec, simulated=bool(options.card)), print)
-    targets = [str(shipped_cases_dir() / f"test_{name}.py") for name in CASES]
+    cases = shipped_cases_dir()
+    targets = [str(cases)] if options.card else [str(cases / f"test_{name}.py") for name in CASES]
     warm_seconds, warm = timed("warm", targets, options, "--vllm-warm")
     cold_seconds, cold = timed("cold", targets, options)
     differing = [key for key in cold if warm[key]["verdict"] != cold[key]["verdict"]]
