@@ -14,6 +14,7 @@ from pytest_vllm_repro.facts.names import (
     VITAL_TITLES,
 )
 from pytest_vllm_repro.guest.replay.rules import metric_samples
+from pytest_vllm_repro.verdict.faults import KERNEL_FRAME
 
 if TYPE_CHECKING:
     from pytest_vllm_repro.process.tree import Exit
@@ -25,7 +26,7 @@ _VITAL_PROCESS = re.compile("|".join(f"VLLM::{title}"[:15].removeprefix("VLLM") 
 _UNTITLED_CHILD = "--multiprocessing-fork"
 
 # Kernels outside the model, such as the sampler's, can take as long to compile or to simulate.
-_WORKING_FRAME = re.compile("|".join([*MODEL_FOLDERS, "/triton/compiler/", "/vllm_repro_simulator/"]))
+_WORKING_FRAME = re.compile("|".join([*MODEL_FOLDERS, KERNEL_FRAME]))
 # A rank that waits for its peers, and one that runs an empty batch to keep in step with them.
 _WAITING_FRAME = re.compile(r"/distributed/|_dummy_")
 

@@ -13,7 +13,8 @@ _VALUES = {
     "vllm_hang_timeout": (
         "SECONDS",
         "",
-        "how long a request may go without progress (default: 300; 60 on CPU builds and simulated cards)",
+        "how long a request may go without progress (default: 300; "
+        "60 on CPU builds, and on simulated cards where py-spy may attach)",
     ),
     "vllm_ray": ("HOST:PORT", "", "serve vllm_cluster from this running Ray cluster, not a private one"),
     "vllm_lease_timeout": ("SECONDS", "3600", "how long a test may wait for its devices"),

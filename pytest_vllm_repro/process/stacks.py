@@ -1,6 +1,7 @@
 """Where the processes of a hung tree are."""
 
 import contextlib
+import functools
 import os
 import resource
 import shutil
@@ -46,6 +47,12 @@ def peek_stacks(pids: Iterable[int]) -> str:
     """Return the stacks that py-spy can read, without disturbing any process."""
     with ThreadPoolExecutor(4) as pool:
         return "\n".join(filter(None, pool.map(_py_spy, filter(_is_python, pids))))
+
+
+@functools.cache
+def can_peek() -> bool:
+    """Return whether py-spy may read a process that it did not start. By default Ubuntu lets only root."""
+    return bool(_py_spy(os.getpid()))
 
 
 def _is_python(pid: int) -> bool:

@@ -21,12 +21,20 @@ _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBL
 Model = GeneratedModel | str | os.PathLike[str]
 
 
+# On a GPU a thread may wait minutes for a kernel to be tuned. Work on the CPU shows in the stacks.
+HANG_SECONDS_ON_GPU, HANG_SECONDS_ON_CPU = 300, 60
+
+
 @dataclass(frozen=True)
 class Deadlines:
     """The seconds that an engine has to begin serving, and for its next token."""
 
     start: float
     hang: float
+
+    def for_real_cards(self) -> "Deadlines":
+        """Return those of a simulated trial, as its evidence needs them."""
+        return Deadlines(self.start, HANG_SECONDS_ON_GPU) if self.hang == HANG_SECONDS_ON_CPU else self
 
 
 @dataclass(frozen=True)

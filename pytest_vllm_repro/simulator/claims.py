@@ -3,14 +3,12 @@
 import re
 
 from pytest_vllm_repro.simulator.report import SimulatorReport
-from pytest_vllm_repro.verdict.faults import Fault, FaultKind
+from pytest_vllm_repro.verdict.faults import KERNEL_FRAME, Fault, FaultKind
 from pytest_vllm_repro.verdict.judge import Judgement, Verdict
 
 _ABOUT_REPLIES = (FaultKind.BODY, FaultKind.GARBAGE, FaultKind.CHANGED)
 _STRAY_ACCESSES = ("SIGSEGV", "SIGBUS")
 _TIMEOUT = re.compile(r"Timeout|timed out")
-# A frame of the simulator, or of Triton's compiler or launcher, in a dump of stacks.
-_AT_WORK = re.compile(r"(simulator|triton/(runtime|compiler|backends))/[\w/]+\.py")
 # The simulator's functions that only hand on an error of torch, Triton or a real launcher.
 _HANDS_ON = frozenset(
     {"launch_only", "raise_device_error", "on_card", "_require_code_for_card", "_allocate", "_load_cublas"}
@@ -73,4 +71,4 @@ def _is_untraced_stray_access(fault: Fault) -> bool:
 def _may_be_slowness(judgement: Judgement, fault: Fault, stacks: str) -> bool:
     if judgement.verdict is Verdict.FAILED:
         return fault.kind is FaultKind.HANG or bool(_TIMEOUT.search(fault.summary))
-    return fault.kind is FaultKind.HANG and bool(_AT_WORK.search(stacks))
+    return fault.kind is FaultKind.HANG and bool(re.search(KERNEL_FRAME, stacks))

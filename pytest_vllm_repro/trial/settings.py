@@ -7,8 +7,9 @@ from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.hardware import cpu
 from pytest_vllm_repro.hardware.inventory import inventory
+from pytest_vllm_repro.process.stacks import can_peek
 from pytest_vllm_repro.records.store import new_run_id
-from pytest_vllm_repro.scenario.launch import Deadlines
+from pytest_vllm_repro.scenario.launch import HANG_SECONDS_ON_CPU, HANG_SECONDS_ON_GPU, Deadlines
 from pytest_vllm_repro.trial.plan import Target
 from pytest_vllm_repro.verdict.expectation import Expectation
 
@@ -43,9 +44,9 @@ class Settings:
         return "; ".join([*found, *([cpu.describe()] if "cpu" in platforms else [])])
 
     def deadlines(self, build: Build) -> Deadlines:
-        # On a GPU a thread may wait minutes for a kernel to be tuned. Work on the CPU shows in the stacks.
-        computes_on_cpu = build.platform == "cpu" or build.spec.simulated
-        return Deadlines(self.start_timeout, self.hang_timeout or (60 if computes_on_cpu else 300))
+        on_cpu = build.platform == "cpu" or (build.spec.simulated and can_peek())
+        default = HANG_SECONDS_ON_CPU if on_cpu else HANG_SECONDS_ON_GPU
+        return Deadlines(self.start_timeout, self.hang_timeout or default)
 
     @property
     def run_folder(self) -> Path:

@@ -10,6 +10,10 @@ from typing import Literal
 from pytest_vllm_repro.logs.cause import Cause
 
 Phase = Literal["start", "serving"]
+KERNEL_FRAME = (
+    r"(?:vllm_repro_simulator/|triton/(?:runtime|compiler|backends)/|_dynamo/convert_frame)[\w/]*\.py"
+)
+"""In a dump of stacks, this shows that a kernel is being compiled, launched or simulated."""
 
 _LONGEST_SHOWN = 300
 

@@ -67,13 +67,15 @@ def test_a_library_without_its_debugging_data_still_works_and_passes_a_restore(u
     run_tool(c_compiler(), "-shared", "-fPIC", tmp_path / "it.c", "-o", tmp_path / "it.so")
     run_tool("objcopy", f"--add-section=.debug_info={tmp_path / 'debug'}", tmp_path / "it.so")
     upstream.publish("triton", "3.6", files={"triton/_C/libtriton.so": (tmp_path / "it.so").read_bytes()})
-    upstream.publish("vllm", "0.25.0", requires=["triton", "nvidia-cudnn-cu13"])
+    upstream.publish("uvloop", "1.0", files={"uvloop/script.so": "INPUT(-lc)" * 9})
+    upstream.publish("vllm", "0.25.0", requires=["triton", "uvloop", "nvidia-cudnn-cu13"])
     library = install_slim("0.25.0").site_packages / "triton/_C/libtriton.so"
     restore(tmp_path)
 
     build = ensure_build(parse_spec("0.25.0", simulated=True), (said := []).append)
     assert said == ["0.25.0: checking its files, since it was copied here"]
     assert library.stat().st_size < MB
+    assert (build.site_packages / "uvloop/script.so").read_text() == "INPUT(-lc)" * 9
     assert run_in(build, f"import ctypes; print(ctypes.CDLL('{library}').answer())") == "7"
 
 

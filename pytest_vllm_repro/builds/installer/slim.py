@@ -6,6 +6,7 @@ import itertools
 import re
 import shutil
 import struct
+import sys
 import threading
 import zipfile
 import zlib
@@ -58,6 +59,7 @@ _TRIMS = {
 }
 _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _BLOCK_BYTES = 1 << 20
+_ELF_64 = b"\x7fELF\x02\x01"
 _DOWNLOADS = 4
 
 
@@ -80,7 +82,7 @@ def install_trimmed(site: Path, packages: Mapping[str, str], python: str) -> lis
             if archive := _open_wheel(name, Version(packages[name]), python):
                 with archive:
                     _unpack(archive, site, trim)
-        except (zipfile.BadZipFile, zlib.error, struct.error, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise Blocked(f"The wheel of {name} came damaged ({error}). Check the mirror.") from None
 
     trims = trims_of(packages)
@@ -157,12 +159,15 @@ def _unpack(archive: zipfile.ZipFile, site: Path, trim: Trim) -> None:
 
 
 def _copy_what_is_loaded(source: IO[bytes], target: IO[bytes]) -> None:
-    """Copy a 64-bit ELF library up to the end of its last segment. Only debuggers read what follows."""
+    """Copy a library up to the end of its last segment. Only debuggers read what follows."""
     block = bytearray(source.read(_BLOCK_BYTES))
-    table, entry_bytes, segments = struct.unpack_from("<32xQ14xHH", block)
-    spans = (struct.unpack_from("<8xQ16xQ", block, table + at * entry_bytes) for at in range(segments))
-    end = max(map(sum, spans))
-    block[40:48], block[60:64] = bytes(8), bytes(4)  # The table of sections is among what is dropped.
+    end = sys.maxsize
+    with contextlib.suppress(struct.error):  # A library whose table of segments was moved is kept whole.
+        magic, table, entry_bytes, segments = struct.unpack_from("<6s26xQ14xHH", block)
+        if magic == _ELF_64:
+            starts = range(table, table + segments * entry_bytes, entry_bytes)
+            end = max(sum(struct.unpack_from("<8xQ16xQ", block, start)) for start in starts)
+            block[40:48], block[60:64] = bytes(8), bytes(4)  # The table of sections is dropped too.
     # The rest is read too, because the archive's checksum covers it.
     for part in itertools.chain([block], iter(lambda: source.read(_BLOCK_BYTES), b"")):
         target.write(part[: end - target.tell()])
@@ -171,13 +176,10 @@ def _copy_what_is_loaded(source: IO[bytes], target: IO[bytes]) -> None:
 def _rewrite_record(site: Path, files: list[Path], changed: set[Path]) -> None:
     """RECORD has to list what is really there, since damage is found by it."""
     (record,) = (file for file in files if file.parent.parent == site and file.match("*.dist-info/RECORD"))
-    names = {file.relative_to(site).as_posix(): file for file in files}
-    rows = [
-        [name, checksum_of(names[name]), names[name].stat().st_size]
-        if names[name] in changed
-        else [name, *rest]
-        for name, *rest in rows_of(record)
-        if name in names
-    ]
+    stated, rows = {row[0]: row for row in rows_of(record)}, []
+    for file in files:
+        name = file.relative_to(site).as_posix()
+        is_as_stated = name in stated and file not in changed
+        rows.append(stated[name] if is_as_stated else [name, checksum_of(file), str(file.stat().st_size)])
     with record.open("w", encoding="utf-8", newline="") as output:
         csv.writer(output).writerows(rows)

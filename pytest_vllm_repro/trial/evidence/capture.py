@@ -39,7 +39,7 @@ def capture_scenario(engines: TrialEngines, given: GivenFiles) -> Scenario:
         tuple(_numbered(steps)),
         {name: server.watch.cluster.nodes for name, server in servers.items() if server.watch.cluster.nodes},
         given.contents | uploads,
-        engines.deadlines,
+        engines.deadlines.for_real_cards() if engines.launcher.simulation else engines.deadlines,
         {name: server.start for name, server in servers.items()},
     )
 

@@ -58,6 +58,7 @@ def repro_script(
         title=" ".join(title.split()),
         pytest_command=" ".join(pytest_command.splitlines()),
         engines=engines,
+        deadlines=scenario.deadlines,
         install=engines.launcher.build.install_script().rstrip(),
         packages=shlex.join(engines.launcher.packages),
         start=shell.start,

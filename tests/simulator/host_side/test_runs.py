@@ -2,9 +2,13 @@ import json
 import os
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from pytest_vllm_repro.builds.spec import parse_spec
+from pytest_vllm_repro.scenario.scenario import read_scenario
+from pytest_vllm_repro.trial import settings
 from tests.driver_standins import GpuHost
 from tests.standin import add_package, make_build
 
@@ -233,3 +237,16 @@ def test_a_pair_splits_the_cards(simulate):
         cards=("2xl4",),
     )
     assert ran.verdicts == {"test_pair": "clean"}
+
+
+@pytest.mark.parametrize(("can_peek", "seconds"), [(True, 60), (False, 300)])
+def test_a_hang_is_called_sooner_only_where_work_can_be_seen(monkeypatch, tmp_path, can_peek, seconds):
+    monkeypatch.setattr(settings, "can_peek", lambda: can_peek)
+    build = SimpleNamespace(platform="cuda", spec=parse_spec("0.24.0", simulated=True))
+    assert settings.Settings(tmp_path).deadlines(build).hang == seconds
+
+
+def test_evidence_allows_real_cards_their_time(simulate):
+    folder = simulate(SERVES + "        assert False").evidence("test_serves")
+    assert "REPLY_TIMEOUT:-300}" in (folder / "repro.sh").read_text()
+    assert read_scenario(folder).deadlines.hang == 300
