@@ -1,7 +1,7 @@
 """What the simulator costs on a machine that has nothing yet.
 
-    python -m benchmarks.footprint demo COMMIT...  `make demo` in a clone of each, from an empty cache
-    python -m benchmarks.footprint action FOLDER   two jobs of the action; the second restores a cache
+    python -m benchmarks.footprint demo COMMIT...          `make demo` in a clone of each, from an empty cache
+    python -m benchmarks.footprint action FOLDER SPEC...   two jobs of the action; the second restores a cache
 
 The demo's disk is its cache and its clone. The jobs keep their files in FOLDER. Give it a file system of a
 hosted runner's 14 GB. RAM is the peak of the processes' proportional set sizes. GitHub's cache is a folder
@@ -23,7 +23,6 @@ from benchmarks.full_size import Run
 from tests.workflows.runner import ROOT, Job, serve_github
 
 DEMO_JOB = {
-    "vllm": "0.23.0 0.24.0",
     "simulate": "gb10",
     "args": "cases/test_mxfp4_lm_head.py::test_half_vocabulary --vllm-warm",
 }
@@ -50,7 +49,7 @@ def demo(commit):
         print(f"{commit}: {cpu_seconds() - before:.0f} s of CPU time, {gigabytes(folder):.2f} GB", flush=True)
 
 
-def action(disk):
+def action(disk, specs):
     def measure_ram():
         while not time.sleep(2):
             ram.measure()
@@ -60,10 +59,10 @@ def action(disk):
     cache = disk / "cache"
     env = {"RUNNER_ENVIRONMENT": "github-hosted", "XDG_CACHE_HOME": str(cache)}
     with tempfile.TemporaryDirectory() as folder, serve_github(Path(folder)) as github:
-        github.compression = ["--zstd"]
+        github.compression = ["--use-compress-program=zstdmt"]  # as in actions/cache
         for run in (1, 2):
             shutil.rmtree(cache, ignore_errors=True)
-            job = Job(github, run, DEMO_JOB, install=True, env=env)
+            job = Job(github, run, DEMO_JOB | {"vllm": " ".join(specs)}, install=True, env=env)
             job.while_running = lambda step, process: print(time.strftime("%T"), step["name"], flush=True)
             began, before = time.monotonic(), cpu_seconds()
             job.run()
@@ -81,7 +80,7 @@ if __name__ == "__main__":
         case ["demo", *commits] if commits:
             for commit in commits:
                 demo(commit)
-        case ["action", disk]:
-            action(Path(disk).absolute())
+        case ["action", disk, *specs] if specs:
+            action(Path(disk).absolute(), specs)
         case _:
             sys.exit(__doc__)

@@ -169,7 +169,7 @@ def _copy_what_is_loaded(source: IO[bytes], target: IO[bytes]) -> None:
             end = max(sum(struct.unpack_from("<8xQ16xQ", block, start)) for start in starts)
             block[40:48], block[60:64] = bytes(8), bytes(4)  # The table of sections is dropped too.
     # The rest is read too, because the archive's checksum covers it.
-    for part in itertools.chain([block], iter(lambda: source.read(_BLOCK_BYTES), b"")):
+    for part in itertools.chain([bytes(block)], iter(lambda: source.read(_BLOCK_BYTES), b"")):
         target.write(part[: end - target.tell()])
 
 
