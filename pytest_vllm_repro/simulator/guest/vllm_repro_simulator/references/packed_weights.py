@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..card import native
 from ..tensors import Operand
 from .contract import KNOWN_RELEASES, Arguments, Kernel, NoValues, checked
 from .formats import FP8, from_e2m1, from_e8m0, is_all_zeros, memory_of, packed, unpacked
@@ -23,6 +25,7 @@ _MARLIN_ORDERS = {
 }
 _STRIP = 512
 """The columns that are unpacked at once."""
+native.simulator_unpack.argtypes = (*[ctypes.c_void_p] * 2, *[ctypes.c_size_t] * 4, *[ctypes.c_void_p] * 2)
 
 
 class _WeightType(NamedTuple):
@@ -130,10 +133,18 @@ class _Marlin:
         return bool(self._scales(sizes.amax(0, keepdim=True), global_scale).isfinite().all())
 
     def _decoded(self, words: Tensor) -> Tensor:
-        codes = torch.empty(self._shape[0], words.shape[1], dtype=torch.uint8)
-        ordered = _in_marlin_order(codes, self._type.bits, self._takes_bytes)
-        ordered.copy_(unpacked(words, self._type.bits).view(ordered.shape))
-        return self._type.decode(codes)
+        """Each row of `words` holds one row of tiles."""
+        bits, weights = self._type.bits, torch.empty(self._shape[0], words.shape[1])
+        order = torch.arange(weights.numel() // len(words), dtype=torch.int32).view(-1, words.shape[1])
+        places = _in_marlin_order(order, bits, self._takes_bytes).flatten()
+        if len(places) * bits != words[0].nbytes * 8:
+            raise ValueError("the weights do not have the size that the call states")
+        values = self._type.decode(torch.arange(2**bits, dtype=torch.uint8))
+        layout = (len(words), words.stride(0) * words.element_size(), len(places), bits)
+        native.simulator_unpack(
+            weights.data_ptr(), words.data_ptr(), *layout, places.data_ptr(), values.data_ptr()
+        )
+        return weights
 
     def _scales(self, stored: Tensor, global_scale: Tensor | None) -> Tensor:
         # The kernel moves a narrow float's bits into a wide one, and the scales make up for the bias.
