@@ -6,7 +6,10 @@ from functools import lru_cache
 from pytest_vllm_repro.records.store import Stored
 
 # Any absolute path but the routes that `vllm serve` answers, and the devices and kernel files of every Linux.
-_PATH = re.compile(r"(?:(?<![\w./<)\]}~*…-])|(?<=://))/(?!(?:v\d|dev|proc|sys)/)((?:[\w.@+~%-]+/)+)")
+# A progress bar does not end its line, so a path may come right after its rate.
+_PATH = re.compile(
+    r"(?:(?<![\w./<)\]}~*…-])|(?<=://)|(?<=/s\])|(?<=/it\]))/(?!(?:v\d|dev|proc|sys)/)((?:[\w.@+~%-]+/)+)"
+)
 _PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages/(.*)")
 
 

@@ -184,6 +184,10 @@ def test_an_excerpt_holds_the_cause_however_much_follows(tmp_path):
         ('File "/home/ann/v/lib/python3.11/site-packages/vllm/v1/core.py"', 'File "…/vllm/v1/core.py"'),
         ("--model=/scratch/ann/llama PATH=/a/b:/c/d", "--model=…/llama PATH=…/b:…/d"),
         ("ipc:///tmp/ann/socket", "ipc://…/socket"),
+        (
+            "[00:00<?, ?it/s]/home/ann/a.py:1 [00:09, 9s/it]/home/ann/b.py",
+            "[00:00<?, ?it/s]…/a.py:1 [00:09, 9s/it]…/b.py",
+        ),
         ("POST /v1/chat/completions http://127.0.0.1:80/a/b https://x.test/a/b 1/2/3 /dev/shm/x", None),
     ],
 )
