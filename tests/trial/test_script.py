@@ -71,7 +71,9 @@ def test_it(vllm_serve):
     "held memory": """
 @bug(Leak())
 def test_it(vllm_serve):
-    assert_memory_released(vllm_serve(MODEL), seconds=0.5)
+    engine = vllm_serve(MODEL)
+    engine.complete("sleep:0.5")  # The stand-in starts so fast that its core may not have been seen yet.
+    assert_memory_released(engine, seconds=1)
 """,
 }
 
@@ -80,6 +82,11 @@ def test_it(vllm_serve):
 def test_the_script_shows(script_of, kind):
     status, output = script_of(FAILURES[kind])()
     assert (status, "FAILED" in output) == (1, True), output
+
+
+def test_a_memory_check_that_passes_is_no_failure(script_of):
+    status, output = script_of(FAILURES["held memory"])(STANDIN_START="tidy")
+    assert (status, "No failure" in output) == (0, True), output
 
 
 def test_garbage_flips_and_an_accepted_error_is_no_failure(script_of):

@@ -122,7 +122,7 @@ class ReplayedTrial:
         # A pair that cannot pass on its first KV never served.
         self._set_phase_of_pair()
         reply = perform(self._engines[step["engine"]], step)
-        if step.get("number") and not step["is_earlier"] and reply and (reply.status or 0) >= 500:
+        if step.get("number") and reply and (reply.status or 0) >= 500 and not step["is_earlier"]:
             self._met_server_error = True
         self._has_passed_kv |= bool(step.get("follows") and reply and reply.status)
         self._set_phase_of_pair()
