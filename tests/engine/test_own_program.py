@@ -42,7 +42,8 @@ def send(number):
 @bug("leak", Leak())
 def test_without_a_prompt_cache(llama):
     engine = llama("--cache-ram", 0)
-    assert engine.complete("Hello", max_tokens=3).json()["usage"]["completion_tokens"] == 3
+    # With weights of zero, the end token is as likely as any other.
+    assert engine.complete("Hello", max_tokens=3, ignore_eos=True).json()["usage"]["completion_tokens"] == 3
     assert_no_leak(engine, LOAD)
     assert_memory_released(engine)
 
