@@ -9,22 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build
-from pytest_vllm_repro.builds.cache.entry import (
-    CacheEntry,
-    Manifest,
-    entry_for,
-    free_bytes,
-    writing_to_cache,
-)
+from pytest_vllm_repro.builds.cache.entry import CacheEntry, entry_for, free_bytes, writing_to_cache
 from pytest_vllm_repro.builds.cache.installed import entries_of, request_of
 from pytest_vllm_repro.builds.cache.limit import make_room
-from pytest_vllm_repro.builds.cache.restored import WAS_KEPT, discard_copied_scraps, discard_if_damaged, seal
+from pytest_vllm_repro.builds.cache.restored import WAS_KEPT, discard_copied_scraps, discard_if_damaged
 from pytest_vllm_repro.builds.edits.nearest import nearest_wheel
 from pytest_vllm_repro.builds.edits.overlay import edited_build
 from pytest_vllm_repro.builds.existing import existing_build
+from pytest_vllm_repro.builds.first_import import confirm_import
 from pytest_vllm_repro.builds.image import image_build
 from pytest_vllm_repro.builds.installer.environment import borrow_bytecode, make_environment
-from pytest_vllm_repro.builds.probe import check_import, describe, engine_env
+from pytest_vllm_repro.builds.probe import describe
 from pytest_vllm_repro.builds.source import Source
 from pytest_vllm_repro.builds.spec import Kind, Spec, cannot_simulate
 from pytest_vllm_repro.builds.upstream.direct import git_source, wheel_source
@@ -47,10 +42,11 @@ _RESOLVERS: dict[Kind, Callable[[Spec], Source]] = {
 }
 
 
-def ensure_build(spec: Spec, progress: Progress) -> Build:
+def ensure_build(spec: Spec, progress: Progress, *, confirms_import: bool = True) -> Build:
     """Raises Unavailable (no vLLM beside pytest), BadInput (no such version) or Blocked.
 
-    No other process can prune the build until this one ends.
+    No other process can prune the build until this one ends. A caller that is about to import the build
+    anyway may call `confirm_import` afterwards.
     """
     with writing_to_cache(spec.label):
         discard_copied_scraps()
@@ -63,6 +59,8 @@ def ensure_build(spec: Spec, progress: Progress) -> Build:
             install = image_build if spec.kind is Kind.IMAGE else _managed_build
             build = install(spec, lambda text: progress(f"{spec.label}: {text}"))
     _check_platform(spec, build.platform)
+    if confirms_import:
+        confirm_import(build, progress)
     return build
 
 
@@ -107,14 +105,13 @@ def _managed_build(spec: Spec, progress: Progress) -> Build:
     with contextlib.ExitStack() as locks:
         if entry.read() is None:
             if spec.simulated and source.version:
-                # Slim builds share files and bytecode only with those that are finished.
+                # Slim builds share files only with those that are finished.
                 turn = CacheEntry(cache_dir() / "slim-builds")
                 locks.enter_context(turn.changing(on_wait=lambda: progress("waiting for another install")))
             with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
                 if entry.read() is None:
                     _install(entry, spec, source, progress)
-        build = _checked(entry, spec, progress)
-    if build is None:
+    if (build := _build_in(entry, spec, progress)) is None:
         raise Blocked(f"{entry.folder} was deleted while {spec.label} was being installed. Try again.")
     return build
 
@@ -124,7 +121,7 @@ def _last_installed(spec: Spec, progress: Progress) -> Build | None:
         return None
     known[0].hold()
     discard_if_damaged(known[0], progress)
-    return _checked(known[0], spec, progress)
+    return _build_in(known[0], spec, progress)
 
 
 def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) -> None:
@@ -138,29 +135,20 @@ def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) 
     entry.folder.mkdir(parents=True, exist_ok=True)
     try:
         manifest = make_environment(entry.venv, spec, source, progress)
-        borrow_bytecode(entry, manifest)
-        entry.write(replace(manifest, is_kept=was_kept))
+        entry.write(replace(manifest, is_kept=was_kept, place=entry.place()))
     except BaseException:
         shutil.rmtree(entry.folder, ignore_errors=True)
         raise
 
 
-def _checked(entry: CacheEntry, spec: Spec, progress: Progress) -> Build | None:
+def _build_in(entry: CacheEntry, spec: Spec, progress: Progress) -> Build | None:
     """None when the entry was pruned before it could be held."""
     manifest = entry.read()
     if manifest and not (manifest.imports and request_of(spec, slim=manifest.slim) in manifest.answers):
         with entry.changing(on_wait=lambda: progress("waiting for another install of it")):
-            manifest = _finish(entry, spec, entry.read() or manifest, progress)
+            manifest = entry.read() or manifest
+            answers = dict.fromkeys([*manifest.answers, request_of(spec, slim=manifest.slim)])
+            entry.write(replace(manifest, answers=list(answers)))
+            if not manifest.imports:
+                borrow_bytecode(entry, manifest)
     return entry.build(spec, manifest) if manifest else None
-
-
-def _finish(entry: CacheEntry, spec: Spec, manifest: Manifest, progress: Progress) -> Manifest:
-    if (request := request_of(spec, slim=manifest.slim)) not in manifest.answers:
-        manifest = replace(manifest, answers=[*manifest.answers, request])
-        entry.write(manifest)
-    if not manifest.imports:
-        progress("checking that it imports")
-        check_import(entry.python, spec.label, engine_env(entry.venv, manifest.platform), managed=True)
-        manifest = seal(entry, replace(manifest, imports=True))
-        entry.write(manifest)
-    return manifest

@@ -11,7 +11,7 @@ from pytest_vllm_repro.support.errors import Blocked
 
 # Not an argument, because a spec may hold credentials.
 _SPEC_VARIABLE = "PYTEST_VLLM_REPRO_PREFETCH"
-_SIMULATED = "--simulated"
+_SIMULATED, _CONFIRM = "--simulated", "--confirm-import"
 _BLOCKED_STATUS = 3
 _STOP_SECONDS = 10
 
@@ -19,10 +19,11 @@ _STOP_SECONDS = 10
 class Prefetch:
     """It prints nothing: whoever first needs the build reports any trouble."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, *, confirms_import: bool = True) -> None:
         self.spec = spec
+        options = [_SIMULATED] * spec.simulated + [_CONFIRM] * confirms_import
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, *[_SIMULATED] * spec.simulated],
+            [sys.executable, "-P", "-m", __name__, *options],
             env={**os.environ, _SPEC_VARIABLE: spec.text},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -60,6 +61,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-made build is removed
     os.nice(10)  # the trial that runs meanwhile has deadlines
     try:
-        ensure_build(parse_spec(os.environ[_SPEC_VARIABLE], simulated=_SIMULATED in sys.argv), lambda _: None)
+        wanted = parse_spec(os.environ[_SPEC_VARIABLE], simulated=_SIMULATED in sys.argv)
+        ensure_build(wanted, lambda _: None, confirms_import=_CONFIRM in sys.argv)
     except Blocked:
         sys.exit(_BLOCKED_STATUS)

@@ -25,7 +25,7 @@ def activate(config: pytest.Config) -> Settings:
         else:
             config.pluginmanager.register(Runner(config, settings, collection.bugs), "vllm-runner")
         if len(settings.specs) > 1 and getattr(config, "workerinput", {}).get("workerid", "gw0") == "gw0":
-            config.pluginmanager.register(PrefetchBuilds(), "vllm-install-ahead")
+            config.pluginmanager.register(PrefetchBuilds(warm=settings.warm), "vllm-install-ahead")
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(Reporter(config, settings), "vllm-reporter")
     return config.stash[_SETTINGS]

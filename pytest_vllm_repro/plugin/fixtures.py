@@ -147,7 +147,7 @@ def vllm_compare(_vllm_trial: Trial) -> Callable[..., Comparison]:
     def compare(reference: str, /, *args: Any, **flags: Any) -> Comparison:
         launch = describe_launch(*args, **flags)
         spec = parse_spec(reference, simulated=_vllm_trial.plan.spec.simulated)
-        build = _vllm_trial._install(spec)
+        build = _vllm_trial.other_build(spec)
         return Comparison(_vllm_trial.engines, build, launch)
 
     return compare

@@ -14,7 +14,8 @@ from pytest_vllm_repro.trial.plan import Target
 
 
 class PrefetchBuilds:
-    def __init__(self) -> None:
+    def __init__(self, *, warm: bool) -> None:
+        self._warm = warm
         self._next: dict[Spec, Spec] | None = None
         self._install: Prefetch | None = None
 
@@ -27,7 +28,7 @@ class PrefetchBuilds:
             following = self._next.pop(item.stash[PLAN].spec, None)
             if following and not is_installed(following):
                 self._stop()
-                self._install = Prefetch(following)
+                self._install = Prefetch(following, confirms_import=not self._warm)
         yield
 
     def pytest_sessionfinish(self) -> None:

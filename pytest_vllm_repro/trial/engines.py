@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from pytest_vllm_repro.clusters.cluster import CPU_NOTE, Cluster, NoCluster
@@ -150,6 +151,11 @@ class TrialEngines:
         if self._reuses_cluster or any(server.running.is_warm for server in self.servers):
             return "warm"
         return "cold" if self.servers else None
+
+    def log_of_import(self) -> Path | None:
+        """Return the log of an engine whose fork server has imported the build, with no package added."""
+        logs = (server.running.log for server in self.servers if server.running.is_warm)
+        return None if self.launcher.extras else next(logs, None)
 
     @property
     def has_pending_requests(self) -> bool:

@@ -1,8 +1,11 @@
 """What one process keeps from test to test: its builds, and a shared engine or Ray cluster."""
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.first_import import confirm_import
 from pytest_vllm_repro.builds.install import ensure_build
 from pytest_vllm_repro.builds.spec import Spec
 from pytest_vllm_repro.process.warm.fork_servers import ForkServers
@@ -29,17 +32,26 @@ class SessionResources:
         pool = ForkServerPool.parse(settings.warm_pool) if settings.warm_pool else ForkServerPool.create()
         self.fork_servers = ForkServers(pool, settings.start_timeout, progress)
 
-    def build(self, spec: Spec) -> Build:
+    def build(self, spec: Spec, *, confirms_import: bool = True) -> Build:
         """Resolved once, so that `nightly` is one build for the whole run and a broken one is tried once."""
         if spec not in self._builds:
             try:
-                self._builds[spec] = ensure_build(spec, self.progress)
+                self._builds[spec] = ensure_build(spec, self.progress, confirms_import=False)
             except ReproError as error:
                 self._builds[spec] = error
         build = self._builds[spec]
         if isinstance(build, ReproError):
             raise (Unavailable if isinstance(build, Unavailable) else Blocked)(str(build))
+        if confirms_import:
+            self._confirm_import(build, None)
         return build
+
+    def _confirm_import(self, build: Build, log: Path | None) -> None:
+        try:
+            confirm_import(build, self.progress, log)
+        except Blocked as error:
+            self._builds[build.spec] = error
+            raise
 
     def devices(self, target: Target, wants_cluster: bool) -> DevicePool:
         if self._ray and wants_cluster:
@@ -48,7 +60,17 @@ class SessionResources:
 
     def new_trial(self, plan: Plan, *, warm: bool = False) -> Trial:
         devices = self.devices(plan.target, plan.wants_cluster)
-        return Trial(plan, devices, self.settings, self.build, warm=warm, take_kept=self._take_kept)
+        # A fork server imports the build anyway, which shows as much as a check.
+        install = partial(self.build, confirms_import=not warm)
+        return Trial(
+            plan,
+            devices,
+            self.settings,
+            install,
+            warm=warm,
+            take_kept=self._take_kept,
+            confirm_import=self._confirm_import,
+        )
 
     def _take_kept(self, plan: Plan) -> TrialEngines | None:
         """Return what was kept, if it suits this test and is still well. Otherwise it is stopped."""

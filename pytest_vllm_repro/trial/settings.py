@@ -44,9 +44,10 @@ class Settings:
         return "; ".join([*found, *([cpu.describe()] if "cpu" in platforms else [])])
 
     def deadlines(self, build: Build) -> Deadlines:
+        if self.hang_timeout:
+            return Deadlines(self.start_timeout, self.hang_timeout)
         on_cpu = build.platform == "cpu" or (build.spec.simulated and can_peek())
-        default = HANG_SECONDS_ON_CPU if on_cpu else HANG_SECONDS_ON_GPU
-        return Deadlines(self.start_timeout, self.hang_timeout or default)
+        return Deadlines(self.start_timeout, HANG_SECONDS_ON_CPU if on_cpu else HANG_SECONDS_ON_GPU)
 
     @property
     def run_folder(self) -> Path:

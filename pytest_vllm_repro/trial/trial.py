@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from pytest_vllm_repro.builds.build import Build
@@ -59,10 +60,15 @@ class Trial:
         *,
         warm: bool = False,
         take_kept: Callable[[Plan], TrialEngines | None] = lambda plan: None,
+        confirm_import: Callable[[Build, Path | None], None] = lambda build, log: None,
     ) -> None:
-        """`take_kept` offers what an earlier trial has left running."""
+        """`take_kept` offers what an earlier trial has left running.
+
+        `confirm_import` is called before a verdict stands, for a build that `install` has not checked.
+        """
         self.plan, self.devices, self.settings = plan, devices, settings
         self._install, self._warm, self._take_kept = install, warm, take_kept
+        self._confirm_import = confirm_import
         self.id, self.started = next(_ids), datetime.now(UTC)
         self._began = time.monotonic()
         self.installed: Build | None = None
@@ -121,6 +127,11 @@ class Trial:
     @property
     def build(self) -> Build:
         return self.installed or self._install(self.plan.spec)
+
+    def other_build(self, spec: Spec) -> Build:
+        build = self._install(spec)
+        self._confirm_import(build, None)
+        return build
 
     @property
     def engines(self) -> TrialEngines:
@@ -198,7 +209,9 @@ class Trial:
         if fault and self.opened:
             fault = with_near_flags(fault, self.opened, self.plan.packages)
         self._judgement = judge(fault, self.plan.role.bug, known_bugs) if fault else self._without_fault()
-        if self.installed and (damage := damage_behind(self.judgement, self.installed)):
+        if self.installed and (failure := self._import_failure(self.installed)):
+            self._judgement, self._is_build_damaged = Judgement(Verdict.BLOCKED, failure), True
+        elif self.installed and (damage := damage_behind(self.judgement, self.installed)):
             self._judgement = Judgement(Verdict.BLOCKED, f"{self.judgement.reason}\n{damage}", fault)
             self._is_build_damaged = True
         if self.opened:
@@ -212,6 +225,13 @@ class Trial:
                         self.judgement, self.simulator_report, needs_values=self.needs_values, stacks=stacks
                     )
         return self.judgement
+
+    def _import_failure(self, build: Build) -> str | None:
+        try:
+            self._confirm_import(build, self.opened.log_of_import() if self.opened else None)
+        except Blocked as error:
+            return str(error)
+        return None
 
     @property
     def needs_values(self) -> bool:

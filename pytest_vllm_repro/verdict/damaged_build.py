@@ -1,13 +1,12 @@
 """A build that has lost files since it was installed shows nothing about vLLM."""
 
-import csv
 import os
 import re
-from importlib.metadata import distributions
 
 from packaging.utils import canonicalize_name
 
 from pytest_vllm_repro.builds.build import Build
+from pytest_vllm_repro.builds.checksums import rows_of
 from pytest_vllm_repro.builds.probe import check_import
 from pytest_vllm_repro.support.errors import Blocked
 from pytest_vllm_repro.verdict.faults import FaultKind
@@ -43,9 +42,8 @@ def damage_behind(judgement: Judgement, build: Build) -> str | None:
 
 def _first_lost(build: Build) -> str | None:
     site = str(build.site_packages)
-    installed = list(distributions(path=[site]))
-    for package in installed:
-        for name, checksum, *_ in filter(None, csv.reader((package.read_text("RECORD") or "").splitlines())):
+    for record in build.site_packages.glob("*.dist-info/RECORD"):
+        for name, checksum, _ in rows_of(record):
             if checksum and not name.startswith("..") and not os.path.exists(os.path.join(site, name)):
                 return name
     names = {

@@ -56,7 +56,8 @@ class Manifest:
     urls: dict[str, str]
     find_links: tuple[str, ...]
     as_of: str | None  # the date of its dependencies
-    imports: bool = False  # one that does not is kept: the cause is often a library that the user then adds
+    imports: bool = False
+    failed_to_import: bool = False  # It is kept, since the cause is often a library that the user then adds.
     answers: list[str] = field(default_factory=list)  # the requests that have led to it
     slim: bool = False  # It lacks libraries that only a real GPU needs.
     is_kept: bool = True  # It was installed by name, so the size limit does not remove it.

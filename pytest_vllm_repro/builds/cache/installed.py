@@ -112,7 +112,7 @@ def installed_builds(meter: DiskMeter | None = None) -> list[InstalledBuild]:
     for entry in sorted(files, key=lambda entry: _modified(entry.folder)):
         manifest, busy = entry.read(), in_use(entry)
         state: State = "installing" if busy else "incomplete"
-        if manifest:
+        if manifest and (manifest.imports or manifest.failed_to_import):
             state = "ready" if manifest.imports else "does not import"
         size, own = meter.size(files[entry]), meter.size(inode for inode in files[entry] if users[inode] == 1)
         builds.append(InstalledBuild(entry, manifest, state, busy, last_used(entry), size, own))

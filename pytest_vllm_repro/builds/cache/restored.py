@@ -9,19 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Edit
-from pytest_vllm_repro.builds.cache.entry import CacheEntry, Manifest, downloads, entries, place_of
+from pytest_vllm_repro.builds.cache.entry import CacheEntry, downloads, entries, place_of
 from pytest_vllm_repro.builds.checksums import checksum_of, recorded_checksums
 from pytest_vllm_repro.support.paths import cache_dir, replace_file
 
 WAS_KEPT = "was-kept"
 _CHECKSUMS = "checksums.json"
 _CODE = (".py", ".pth", ".so")
-
-
-def seal(entry: CacheEntry, manifest: Manifest) -> Manifest:
-    """Note the checksums of a build that is known to be whole."""
-    note_checksums(entry.venv, entry.venv / "lib" / f"python{manifest.python_version}" / "site-packages")
-    return replace(manifest, place=entry.place())
 
 
 def note_checksums(files: Path, site: Path) -> None:

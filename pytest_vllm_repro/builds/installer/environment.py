@@ -110,12 +110,12 @@ def _check_identity(spec: Spec, source: Source, version: Version, site: Path) ->
 
 
 def borrow_bytecode(entry: CacheEntry, manifest: Manifest) -> None:
-    """Compiling is half of the import check, so this links the most similar build's for shared sources."""
+    """Compiling is half of a first import, so this links the most similar build's for shared sources."""
     ours = manifest.packages.items()
     donors = {
         other: len(ours & theirs.packages.items())
         for other in entries()
-        if (theirs := other.read()) and theirs.imports and theirs.python_version == manifest.python_version
+        if other != entry and (theirs := other.read()) and theirs.python_version == manifest.python_version
         if not other.was_copied(theirs)
     }
     if not donors:
