@@ -35,8 +35,9 @@ ON_CPU = (*names("module", "vllm.v1.worker.cpu_worker vllm.v1.attention.backends
 ON_SIMULATED_CARDS = (
     *names("module", "vllm.v1.worker.gpu_worker"),
     *names("module", "vllm.v1.worker.gpu_model_runner", before="0.34"),
-    *names("module", "vllm.v1.attention.backends.flash_attn"),
+    *names("module", "vllm.v1.attention.backends.flash_attn vllm.compilation.backends"),
     *_MODELS,
+    *names("module", "vllm.model_executor.warmup.minimax_m3_msa_warmup", since="0.24"),
 )
 IN_RAY_WORKERS = names("module", "vllm.config vllm.v1.executor.multiproc_executor")
 IN_RAY_DRIVERS = (

@@ -23,6 +23,8 @@ SIMULATOR_STATE = "SIMULATED_CARD_STATE"
 _PER_TREE = frozenset({"TMPDIR", TOKEN_VARIABLE, SIMULATOR_STATE})
 # Ray and gRPC look these up when they connect.
 _PER_CLUSTER = frozenset({"RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_TMPDIR", "no_grpc_proxy"})
+# CUDA looks it up when it is initialised, which a fork server never does.
+_PER_CONTEXT = frozenset({"CUDA_LAUNCH_BLOCKING"})
 # By the loader, the interpreter and native libraries, where no look-up can be seen.
 _READ_AT_LOAD = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_")
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
@@ -42,9 +44,11 @@ class Preloaded:
         self.unfit = unfit
 
     def refusal(self, env: Mapping[str, str]) -> dict[str, Any] | None:
-        """Return why `env` does not suit. Only vLLM's and a cluster's unread variables may differ."""
+        """Return why `env` does not suit. Only some variables may differ, if no import has read them."""
         changed = differences(self._before, env)
-        may_differ = {name for name in changed if name.startswith("VLLM_") or name in _PER_CLUSTER}
+        may_differ = {
+            name for name in changed if name.startswith("VLLM_") or name in _PER_CLUSTER | _PER_CONTEXT
+        }
         if differs := [name for name in changed if name in self.read or name not in may_differ]:
             return {"differs": differs}
         return {"unfit": self.unfit} if self.unfit else None

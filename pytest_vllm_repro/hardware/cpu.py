@@ -51,13 +51,17 @@ def logical_devices(count: int) -> tuple[Device, ...]:
     return tuple(Device(at, f"cpu-{at}", "CPU", "cpu", None, SLOT_GIB) for at in range(max(count, 1)))
 
 
-def thread_env(held: Sequence[str], count: int, neighbours: int, release: Version | None) -> dict[str, str]:
+def thread_env(
+    held: Sequence[str], count: int, neighbours: int, release: Version | None, *, simulated: bool = False
+) -> dict[str, str]:
     """Return the thread settings for `count` workers in the slots `held`, beside `neighbours` others."""
     workers = max(count + neighbours, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
     physical = min(len(cores()), psutil.cpu_count(logical=False) or len(cores()))
+    # The API server needs a core of its own only beside threads that spin, as those of a CPU build do.
+    usable = physical if simulated else physical - 1
     return {
         "VLLM_CPU_OMP_THREADS_BIND": _binding(held, count, release),
-        "OMP_NUM_THREADS": str(max(1, (physical - 1) // workers)),  # one core is the API server's
+        "OMP_NUM_THREADS": str(max(1, usable // workers)),
     }
 
 

@@ -24,6 +24,7 @@ class Simulation:
         self.env = {
             # The cards' work is done on the host's cores, which leases share.
             "OMP_NUM_THREADS": lease.cpu_env["OMP_NUM_THREADS"],
+            "OMP_WAIT_POLICY": "passive",
             **loader_env,
             "SIMULATED_CARD": host.describe_to_simulator(),
             SIMULATOR_STATE: str(state),

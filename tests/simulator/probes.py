@@ -63,6 +63,21 @@ def probe_first_draws():
     return draws
 
 
+def probe_large_draw_on_any_number_of_threads():
+    draws, before = [], torch.get_num_threads()
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        torch.manual_seed(0)
+        draws.append(torch.rand(2**23 + 5, device="cuda").cpu())
+    torch.set_num_threads(before)
+    return torch.equal(*draws)
+
+
+def probe_ties_and_nans_in_argmax():
+    x = torch.tensor([[1, 3, 3], [torch.nan, 9, torch.nan]], dtype=torch.bfloat16, device="cuda")
+    return [x.argmax(-1).tolist(), x.argmax(0, keepdim=True).tolist(), x[0].argmax().item()]
+
+
 def probe_scaled_product():
     x, one = random(32, 32, dtype=torch.float8_e4m3fn).cuda(), torch.ones((), device="cuda")
     product = torch._scaled_mm(x, x.T, one * 2, one * 3, out_dtype=torch.float32)

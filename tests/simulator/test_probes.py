@@ -29,6 +29,8 @@ def test_torch_and_triton_give_values_and_fail_as_on_a_card(ask):
         "seeds": [True, False],
         # These are the numbers that people's scripts print on real cards after `torch.manual_seed(0)`.
         "first_draws": [[0.399, 0.5167, 0.0249], [-0.9247, -0.4253, -2.6438]],
+        "large_draw_on_any_number_of_threads": True,
+        "ties_and_nans_in_argmax": [[1, 0], [[1, 1, 1]], 1],
         "scaled_product": [True, "not supported"],
         "grid_barrier": [10, 12, 30, 32, 20, 22],
         "calls": [0.0, -210.0],

@@ -149,7 +149,13 @@ def acquire(
                     if simulated
                     else cpu.logical_devices(requirement.count)
                 )
-                cpu_env = cpu.thread_env(list(ticket.claim.held), len(devices), waiter.neighbours, release)
+                cpu_env = cpu.thread_env(
+                    list(ticket.claim.held),
+                    len(devices),
+                    waiter.neighbours,
+                    release,
+                    simulated=simulated is not None,
+                )
             else:
                 devices, cpu_env = tuple(d for d in candidates if d.uuid in ticket.claim.held), {}
             lease = Lease(ticket, [alive, *locks], devices, cpu_env)

@@ -29,7 +29,11 @@ def test_engines_share_the_imports_and_nothing_else(ask):
 
 
 def test_a_setting_read_at_import_gets_another_parent_and_a_later_one_does_not(ask):
-    [plain], [later], [early] = ask(WHO), ask(WHO, VLLM_LATER="x"), ask(WHO, VLLM_AT_IMPORT="y")
+    [plain], [later], [early] = (
+        ask(WHO),
+        ask(WHO, VLLM_LATER="x", CUDA_LAUNCH_BLOCKING="1"),
+        ask(WHO, VLLM_AT_IMPORT="y"),
+    )
     assert (later[0], later[2:]) == (plain[0], [None, "x"])
     assert early[0] != plain[0]
     assert early[2:] == ["y", None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from torch import Tensor
 from .card import native
 
 _BLOCK, _PER_DRAW = 256, 4
-_AT_ONCE = 2**20
+_AT_ONCE, _WORTH_THREADS = 2**20, 2**22
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16)  # The native half numbers them in this order.
-native.simulator_philox.argtypes = (
+# Unlike the library's other calls, this one lets Python's other threads run.
+_philox = ctypes.CDLL(native._name).simulator_philox
+_philox.argtypes = (
     ctypes.c_void_p,
     ctypes.c_int,
     *[ctypes.c_uint64] * 4,
@@ -60,11 +63,18 @@ def draw(name: str, tensor: Tensor, *parameters: float, generator: torch.Generat
 
     def fill(out: Tensor, first_round: int, *bounds: float) -> Tensor:
         layout = (out.data_ptr(), _FORMATS.index(out.dtype), out.numel())
-        native.simulator_philox(*layout, seed, first_round, threads, *bounds)
+        _philox(*layout, seed, first_round, threads, *bounds)
         return out
 
     if name == "uniform_":
-        return fill(tensor, first, *_uniform_range(tensor, *parameters))
+        bounds = _uniform_range(tensor, *parameters)
+        if count <= _WORTH_THREADS:
+            return fill(tensor, first, *bounds)
+        rounds = -(-count // (per_round * torch.get_num_threads()))
+        parts = tensor.view(-1).split(rounds * per_round)
+        with ThreadPoolExecutor(len(parts)) as pool:
+            list(pool.map(lambda at: fill(parts[at], first + at * rounds, *bounds), range(len(parts))))
+        return tensor
     for part in tensor.view(-1).split(max(_AT_ONCE // per_round, 1) * per_round):
         unit = tensor.new_empty(-(-len(part) // per_round), _PER_DRAW, threads, dtype=torch.float32)
         fill(unit, first, 0, 1, math.nan)
