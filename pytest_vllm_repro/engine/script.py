@@ -12,14 +12,12 @@ from pytest_vllm_repro.engine.signs import ScriptSigns
 from pytest_vllm_repro.engine.values import note_values_read
 from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.guest.script.vllm_repro_script import ENDED
+from pytest_vllm_repro.guest.warm_imports import SCRIPT_RUNNER_DIR
 from pytest_vllm_repro.models import GeneratedModel
 from pytest_vllm_repro.process.launcher import Launcher
 from pytest_vllm_repro.scenario.given_files import named_paths
 from pytest_vllm_repro.scenario.launch import Launch, checked_args, checked_env
 from pytest_vllm_repro.scenario.script_file import read_script
-from pytest_vllm_repro.support.paths import GUEST_DIR
-
-_RUNNER_DIR = GUEST_DIR / "script"
 
 
 class _EndedScript(subprocess.CompletedProcess[str]):
@@ -78,7 +76,7 @@ class Script(Program):
             self.launch.args,
             flags={"enforce_eager": False, **named},
         )
-        env = {**VllmServe(served).env(place), "PYTHONPATH": str(_RUNNER_DIR)}
+        env = {**VllmServe(served).env(place), "PYTHONPATH": SCRIPT_RUNNER_DIR}
         return Invocation(
             "vllm_repro_script", [str(place.folder / "progress"), str(self._file.path), *words], env
         )
@@ -90,7 +88,7 @@ class Script(Program):
         return dict.fromkeys(map(str, self._file.helpers), ".*") | named_paths(self.launch)
 
     def own_files(self) -> dict[str, Path]:
-        return {"runner": _RUNNER_DIR}
+        return {"runner": Path(SCRIPT_RUNNER_DIR)}
 
     def source(self) -> Path:
         return self._file.path

@@ -8,6 +8,7 @@ from pytest_vllm_repro.facts.fact import names
 _ROUTES = (
     *names("module", "vllm.entrypoints.serve.cache.api_router", before="0.23"),
     *names("module", "vllm.entrypoints.serve.render.api_router", before="0.25"),
+    *names("module", "vllm.entrypoints.generate.generative_scoring.api_router", since="0.23"),
     *names("module", "vllm.entrypoints.generate.structured_decisions.api_router", since="0.32"),
     *names(
         "module",
@@ -36,9 +37,14 @@ ON_SIMULATED_CARDS = (
     *names("module", "vllm.v1.worker.gpu_worker"),
     *names("module", "vllm.v1.worker.gpu_model_runner", before="0.34"),
     *names("module", "vllm.v1.attention.backends.flash_attn vllm.compilation.backends"),
+    *names("module", "vllm.v1.attention.backends.flex_attention"),
+    *names("module", "vllm.v1.attention.backends.turboquant_attn", since="0.20"),
     *_MODELS,
-    *names("module", "vllm.model_executor.warmup.minimax_m3_msa_warmup", since="0.24"),
 )
+# Every engine of these releases imports it as it warms up. In 0.36 it would initialise CUDA, and change what
+# vLLM does.
+WARM_UP_RELEASES = ">=0.24,<0.30"
+IN_WARM_UP = names("module", "vllm.model_executor.warmup.minimax_m3_msa_warmup", since="0.24")
 IN_RAY_WORKERS = names("module", "vllm.config vllm.v1.executor.multiproc_executor")
 IN_RAY_DRIVERS = (
     *names("module", "vllm.v1.executor.ray_executor", before="0.33"),

@@ -24,7 +24,7 @@ import time
 from . import procfs, supervisor
 from . import warm_process as process
 from .warm_checkpoint import AFTER_ALL, Checkpoint
-from .warm_imports import Preloaded, preload
+from .warm_imports import SCRIPT_RUNNER_DIR, Preloaded, preload
 from .warm_ray import WORKER_MODULE, serve_workers, use_nursery
 from .warm_spawn import open_nursery
 
@@ -171,6 +171,8 @@ def _become_engine(plan: dict[str, Any], state: process.State, loaded: Preloaded
     state.restore()
     os.chdir(plan["cwd"])
     process.set_environment(loaded.environment_for(plan["env"]))
+    if SCRIPT_RUNNER_DIR in plan["env"].get("PYTHONPATH", ""):
+        sys.path.append(SCRIPT_RUNNER_DIR)
     process.show_command(plan["argv"])
     # What the imports printed belongs in every engine's log.
     os.write(1, procfs.read(os.path.join(folder, LOG)))

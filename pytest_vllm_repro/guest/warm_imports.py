@@ -27,6 +27,8 @@ _PER_CLUSTER = frozenset({"RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_TMPDIR", "no_grp
 _PER_CONTEXT = frozenset({"CUDA_LAUNCH_BLOCKING"})
 # By the loader, the interpreter and native libraries, where no look-up can be seen.
 _READ_AT_LOAD = ("LD_", "GLIBC_", "MALLOC_", "PYTHON", "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_")
+# It holds only our runner of scripts, so no import is changed by its being on the path.
+SCRIPT_RUNNER_DIR = os.path.join(os.path.dirname(__file__), "script")
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
 _WORKER_SETTING = re.compile(r"""os\.environ\[["']((?:KMP|TORCHINDUCTOR)_\w+)["']\] = ["']([\w,]*)["']""")
 # NVML opens /dev/nvidiactl too, and is harmless. These are opened by cuInit and hipInit.
@@ -89,7 +91,15 @@ def _library_folders(env: Mapping[str, str]) -> set[str]:
 
 
 def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
-    return sorted(name for name in {*one, *other} - _PER_TREE if one.get(name) != other.get(name))
+    return sorted(name for name in {*one, *other} - _PER_TREE if _value(one, name) != _value(other, name))
+
+
+def _value(env: Mapping[str, str], name: str) -> str | None:
+    if name != "PYTHONPATH":
+        return env.get(name)
+    return os.pathsep.join(
+        entry for entry in env.get(name, "").split(os.pathsep) if entry != SCRIPT_RUNNER_DIR
+    )
 
 
 def preload(

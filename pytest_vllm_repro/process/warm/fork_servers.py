@@ -96,7 +96,7 @@ class ForkServers:
             "owner": self.pool.owner,
             "env": env,
             "required": [] if module == WORKER_MODULE else [module],
-            **modules_for(build.platform, env),
+            **modules_for(build, env),
         }
         spawn = functools.partial(self._spawn, build)
         if build.edit and resume_from_checkpoint(build.edit, orders, spawn, self._timeout):
