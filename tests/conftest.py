@@ -3,6 +3,7 @@ import itertools
 import signal
 import textwrap
 
+import httpcore  # noqa: F401  # If pytester unloaded it, httpx would no longer know its exceptions.
 import pytest
 
 from pytest_vllm_repro.catalogue.pytest_runs import catalogue

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, writing_to_cache
-from pytest_vllm_repro.builds.cache.restored import note_checksums
+from pytest_vllm_repro.builds.cache.restored import note_new_code
 from pytest_vllm_repro.builds.probe import check_import, import_failure
 from pytest_vllm_repro.support.errors import Blocked
 
@@ -24,12 +24,16 @@ def confirm_import(build: Build, progress: Callable[[str], None], log: Path | No
     ):
         if (manifest := entry.read() or manifest).imports:
             return
-        if log is None or import_failure({"error": None}, log.read_text("utf-8", "replace")):
+        if (
+            log is None
+            or manifest.failed_to_import
+            or import_failure({"error": None}, log.read_text("utf-8", "replace"))
+        ):
             progress(f"{label}: checking that it imports")
             try:
                 check_import(build.python, label, build.env, managed=True)
             except Blocked:
                 entry.write(replace(manifest, failed_to_import=True))
                 raise
-        note_checksums(entry.venv, build.site_packages)
+        note_new_code(entry.venv)
         entry.write(replace(manifest, imports=True, failed_to_import=False))

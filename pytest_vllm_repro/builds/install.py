@@ -12,7 +12,12 @@ from pytest_vllm_repro.builds.build import Build
 from pytest_vllm_repro.builds.cache.entry import CacheEntry, entry_for, free_bytes, writing_to_cache
 from pytest_vllm_repro.builds.cache.installed import entries_of, request_of
 from pytest_vllm_repro.builds.cache.limit import make_room
-from pytest_vllm_repro.builds.cache.restored import WAS_KEPT, discard_copied_scraps, discard_if_damaged
+from pytest_vllm_repro.builds.cache.restored import (
+    WAS_KEPT,
+    discard_copied_scraps,
+    discard_if_damaged,
+    note_checksums,
+)
 from pytest_vllm_repro.builds.edits.nearest import nearest_wheel
 from pytest_vllm_repro.builds.edits.overlay import edited_build
 from pytest_vllm_repro.builds.existing import existing_build
@@ -135,6 +140,7 @@ def _install(entry: CacheEntry, spec: Spec, source: Source, progress: Progress) 
     entry.folder.mkdir(parents=True, exist_ok=True)
     try:
         manifest = make_environment(entry.venv, spec, source, progress)
+        note_checksums(entry.venv, entry.build(spec, manifest).site_packages)
         entry.write(replace(manifest, is_kept=was_kept, place=entry.place()))
     except BaseException:
         shutil.rmtree(entry.folder, ignore_errors=True)

@@ -102,7 +102,7 @@ class Runner:
         if plan := item.stash.get(PLAN, None):
             if self._reports and not self._number:  # A rerun gets an evidence folder of its own.
                 plan = replace(plan, node_id=f"{plan.node_id} {len(self._reports)}")
-            item.stash[TRIAL] = self._resources.new_trial(plan, warm=self._warm)
+            item.stash[TRIAL] = self._resources.new_trial(plan, warm=self._warm, judged=True)
             self._reports[item.stash[TRIAL]] = []
         # An engine that a fixture starts can show the bug before the body begins.
         yield from self._judging_errors(item)

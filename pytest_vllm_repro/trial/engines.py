@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from pytest_vllm_repro.engine.engine import Engine
 from pytest_vllm_repro.engine.program import Place, Program, equal_share
 from pytest_vllm_repro.engine.server import Server
 from pytest_vllm_repro.engine.traffic.recording import Exchange
+from pytest_vllm_repro.engine.vllm_serve import VllmServe
 from pytest_vllm_repro.hardware.device import Device
 from pytest_vllm_repro.hardware.leases.ports import reserve_ports
 from pytest_vllm_repro.process.environment import merge
@@ -24,6 +26,11 @@ from pytest_vllm_repro.support.errors import BadInput, Blocked
 from pytest_vllm_repro.verdict.faults import Fault, FaultKind, FirstFault
 
 Devices = Sequence[Device] | None
+
+
+def _may_hide_a_failure(variable: str, value: str) -> bool:
+    """A search path may supply what the build lacks, and a quiet log leaves out vLLM's warning."""
+    return not variable.startswith("VLLM_") or ("LOGGING" in variable and value != "DEBUG")
 
 
 class TrialEngines:
@@ -153,8 +160,13 @@ class TrialEngines:
         return "cold" if self.servers else None
 
     def log_of_import(self) -> Path | None:
-        """Return the log of an engine whose fork server has imported the build, with no package added."""
-        logs = (server.running.log for server in self.servers if server.running.is_warm)
+        """Return the log of a warm `vllm serve` that nothing of the test's own has helped to import."""
+        logs = (
+            server.running.log
+            for server in self.servers
+            if server.running.is_warm and isinstance(server.program, VllmServe)
+            if not any(starmap(_may_hide_a_failure, server.program.launch.env.items()))
+        )
         return None if self.launcher.extras else next(logs, None)
 
     @property

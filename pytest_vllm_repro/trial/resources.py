@@ -58,10 +58,10 @@ class SessionResources:
             return self._ray
         return HostPool(self.progress, self.fork_servers, target.simulated)
 
-    def new_trial(self, plan: Plan, *, warm: bool = False) -> Trial:
+    def new_trial(self, plan: Plan, *, warm: bool = False, judged: bool = False) -> Trial:
+        """A warm trial that will be `judged` itself lets its fork server's import serve as the check."""
         devices = self.devices(plan.target, plan.wants_cluster)
-        # A fork server imports the build anyway, which shows as much as a check.
-        install = partial(self.build, confirms_import=not warm)
+        install = partial(self.build, confirms_import=not (warm and judged))
         return Trial(
             plan,
             devices,

@@ -206,12 +206,14 @@ class Trial:
         return None if is_skipped else fault
 
     def _settle(self, fault: Fault | None, known_bugs: Iterable[Bug]) -> Judgement:
+        # This comes first, so that no verdict stands if it is interrupted.
+        if self.installed and (failure := self._import_failure(self.installed)):
+            self._judgement, self._is_build_damaged = Judgement(Verdict.BLOCKED, failure), True
+            return self.judgement
         if fault and self.opened:
             fault = with_near_flags(fault, self.opened, self.plan.packages)
         self._judgement = judge(fault, self.plan.role.bug, known_bugs) if fault else self._without_fault()
-        if self.installed and (failure := self._import_failure(self.installed)):
-            self._judgement, self._is_build_damaged = Judgement(Verdict.BLOCKED, failure), True
-        elif self.installed and (damage := damage_behind(self.judgement, self.installed)):
+        if self.installed and (damage := damage_behind(self.judgement, self.installed)):
             self._judgement = Judgement(Verdict.BLOCKED, f"{self.judgement.reason}\n{damage}", fault)
             self._is_build_damaged = True
         if self.opened:

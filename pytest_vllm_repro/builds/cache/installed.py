@@ -21,7 +21,7 @@ from pytest_vllm_repro.support.commands import capture
 from pytest_vllm_repro.support.paths import cache_dir
 from pytest_vllm_repro.support.times import iso
 
-State = Literal["ready", "does not import", "incomplete", "installing"]
+State = Literal["ready", "not checked", "does not import", "incomplete", "installing"]
 
 _SITES = ("builds/*/venv/lib/*/site-packages", "extras/*/site")
 _METADATA = "*.dist-info/METADATA"
@@ -112,8 +112,14 @@ def installed_builds(meter: DiskMeter | None = None) -> list[InstalledBuild]:
     for entry in sorted(files, key=lambda entry: _modified(entry.folder)):
         manifest, busy = entry.read(), in_use(entry)
         state: State = "installing" if busy else "incomplete"
-        if manifest and (manifest.imports or manifest.failed_to_import):
-            state = "ready" if manifest.imports else "does not import"
+        if manifest:
+            state = (
+                "ready"
+                if manifest.imports
+                else "does not import"
+                if manifest.failed_to_import
+                else "not checked"
+            )
         size, own = meter.size(files[entry]), meter.size(inode for inode in files[entry] if users[inode] == 1)
         builds.append(InstalledBuild(entry, manifest, state, busy, last_used(entry), size, own))
     return builds

@@ -29,7 +29,7 @@ def prune(names: Sequence[str], unused_days: float, *, dry_run: bool) -> Pruned:
         chosen = [
             cached
             for cached in installed
-            if cached.state != "ready" or _days(cached.last_used) >= unused_days
+            if cached.state not in ("ready", "not checked") or _days(cached.last_used) >= unused_days
         ]
     if dry_run:
         removed = [build for build in chosen if not build.in_use]

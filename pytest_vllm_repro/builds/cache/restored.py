@@ -24,6 +24,15 @@ def note_checksums(files: Path, site: Path) -> None:
     replace_file(files.with_name(_CHECKSUMS), json.dumps(checksums).encode())
 
 
+def note_new_code(files: Path) -> None:
+    """Add the checksums of what imports have written since, which is mostly bytecode."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        noted = json.loads(files.with_name(_CHECKSUMS).read_bytes())
+        found = _checksums(files, {f"{files}/{name}": checksum for name, checksum in noted.items()})
+        new = {name: checksum for name, checksum in found.items() if name.endswith((*_CODE, ".pyc"))}
+        replace_file(files.with_name(_CHECKSUMS), json.dumps(new | noted).encode())
+
+
 def discard_if_damaged(entry: CacheEntry, progress: Callable[[str], None]) -> None:
     """Afterwards the entry is whole, or counts as not installed."""
     # Nothing can be noted in a read-only cache, nor installed again there.
