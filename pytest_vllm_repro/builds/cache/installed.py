@@ -112,14 +112,10 @@ def installed_builds(meter: DiskMeter | None = None) -> list[InstalledBuild]:
     for entry in sorted(files, key=lambda entry: _modified(entry.folder)):
         manifest, busy = entry.read(), in_use(entry)
         state: State = "installing" if busy else "incomplete"
-        if manifest:
-            state = (
-                "ready"
-                if manifest.imports
-                else "does not import"
-                if manifest.failed_to_import
-                else "not checked"
-            )
+        if manifest and manifest.imports:
+            state = "ready"
+        elif manifest:
+            state = "does not import" if manifest.failed_to_import else "not checked"
         size, own = meter.size(files[entry]), meter.size(inode for inode in files[entry] if users[inode] == 1)
         builds.append(InstalledBuild(entry, manifest, state, busy, last_used(entry), size, own))
     return builds
